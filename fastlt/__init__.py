@@ -1,0 +1,27 @@
+"""Fast kernel machines and small neural networks, with certificates of their risk on new data."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Each public name and the module that defines it, imported on first use so that a program pays only for what it calls.
+_HOMES = {
+    "KernelOperator": "fastlt.kernels",
+    "SVC": "fastlt.estimators.svc",
+    "gram": "fastlt.kernels",
+    "kernel_matmul": "fastlt.kernels",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fastlt' has no attribute {name!r}")
+    module = import_module(_HOMES[name])
+    globals()[name] = module if module.__name__ == f"fastlt.{name}" else getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Validation and scikit-learn conventions around the solvers."""

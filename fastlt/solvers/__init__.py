@@ -1,0 +1,1 @@
+"""Algorithms, each written once and handed a back end."""
