@@ -7,8 +7,12 @@ __version__ = "0.1.0"
 
 # Each public name and the module that defines it, imported on first use so that a program pays only for what it calls.
 _HOMES = {
+    "Certificate": "fastlt.certificates.certificate",
+    "Holdout": "fastlt.certificates.holdout",
     "KernelOperator": "fastlt.kernels",
     "SVC": "fastlt.estimators.svc",
+    "bounds": "fastlt.bounds",
+    "certify": "fastlt.certificates.certify",
     "gram": "fastlt.kernels",
     "kernel_matmul": "fastlt.kernels",
 }

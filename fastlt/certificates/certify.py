@@ -1,0 +1,65 @@
+"""The entry point: check the request, choose a method, and hand it a clone of the estimator."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier, is_regressor
+from sklearn.frozen import FrozenEstimator
+
+from fastlt.certificates.certificate import Certificate
+from fastlt.certificates.holdout import Holdout
+from fastlt.certificates.method import Method
+from fastlt.certificates.sample import Sample, check_option, nested_estimators, seeded_clone
+
+_METHODS: dict[str, Method] = {method.name: method for method in (Holdout(),)}
+
+
+def certify(
+    estimator: Any, X: Any, y: Any, method: str | Method = "auto", delta: float = 0.05, random_state: Any = None
+) -> Certificate:
+    """Fit a clone of `estimator`, and prove a bound on its risk on new data.
+
+    Parameters
+    ----------
+    estimator : classifier, regressor or Pipeline
+        Put all preprocessing that learns from data inside it. Wrap a model that is already fitted in
+        `sklearn.frozen.FrozenEstimator`, and pass rows that it never saw.
+    X, y
+        Independent rows from the distribution that the model will meet, in any form that `estimator` accepts.
+    method : str or method object
+        "holdout". A name is short for an object with default options, such as `Holdout(fraction=0.2)`.
+        "auto" chooses from the estimator's settings, before looking at the data.
+    delta : float
+        The probability with which the bound may be wrong.
+    random_state : int, Generator, RandomState or None
+        Seeds the split, and every `random_state` of the estimator that is None.
+
+    Returns
+    -------
+    Certificate
+        Its `model` is the fitted predictor that `risk_bound` is about.
+    """
+    check_option("delta", delta, below=1)
+    if not hasattr(estimator, "__sklearn_tags__") or not (is_classifier(estimator) or is_regressor(estimator)):
+        raise ValueError(f"estimator must be a scikit-learn classifier or regressor; got {estimator!r}")
+    chosen = _choose(method, estimator)
+    sample = Sample.checked(estimator, X, y)
+    rng = np.random.default_rng(random_state)
+    certificate = chosen.certify(seeded_clone(estimator, rng), sample, float(delta), rng)
+    if any(isinstance(part, FrozenEstimator) for part in nested_estimators(estimator)):
+        assumption = "nothing frozen was trained or tuned on these rows"
+        certificate = replace(certificate, assumptions=(*certificate.assumptions, assumption))
+    return certificate
+
+
+def _choose(method: str | Method, estimator: Any) -> Method:
+    if not isinstance(method, Method):
+        if not isinstance(method, str) or method not in ("auto", *_METHODS):
+            raise ValueError(f"method must be one of {['auto', *_METHODS]} or a method object; got {method!r}")
+        method = _METHODS["holdout" if method == "auto" else method]
+    if objection := method.objection(estimator):
+        valid = [name for name, other in _METHODS.items() if other.objection(estimator) is None]
+        advice = f" Valid with their default options: {', '.join(valid)}." if valid else ""
+        raise ValueError(f"The {method.name} method cannot certify this estimator: {objection}.{advice}")
+    return method

@@ -1,0 +1,23 @@
+"""What a certification method is."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fastlt.certificates.certificate import Certificate
+from fastlt.certificates.sample import Sample
+
+
+class Method(ABC):
+    """One way to prove a bound, with its options."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def objection(self, estimator: Any) -> str | None:
+        """Say why the method is not valid for this estimator, from its settings alone, or return None."""
+
+    @abstractmethod
+    def certify(self, estimator: Any, sample: Sample, delta: float, rng: np.random.Generator) -> Certificate:
+        """Fit `estimator`, a seeded clone to which there is no objection, and bound its risk."""

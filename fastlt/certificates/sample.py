@@ -1,0 +1,109 @@
+"""The rows given to `certify`, and fitting on part of them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import clone, is_classifier
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing, assert_all_finite, column_or_1d, get_tags, indexable
+from sklearn.utils.multiclass import check_classification_targets
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Rows in the caller's own container, so that a pipeline still finds its columns, and one target for each."""
+
+    X: Any
+    y: np.ndarray
+
+    @classmethod
+    def checked(cls, estimator: Any, X: Any, y: Any) -> "Sample":
+        if y is None:
+            raise ValueError("y is None: a risk needs labelled rows")
+        y = column_or_1d(y)
+        X, y = indexable(X, y)
+        if len(y) == 0:
+            raise ValueError("X and y have no rows")
+        assert_all_finite(y, input_name="y")
+        if is_classifier(estimator):
+            check_classification_targets(y)
+        if sparse.issparse(X) and not X.has_canonical_format:
+            # Some estimators tidy a matrix in place, and others misread repeated entries.
+            X = X.copy()
+            X.sum_duplicates()
+        return cls(X, y)
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, rows: np.ndarray) -> "Sample":
+        return Sample(_safe_indexing(self.X, rows), self.y[rows])
+
+    def split(self, fraction: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Return the positions of the rest and of a uniformly random `fraction` of the rows, both in random order.
+
+        The split reads no values: stratifying it would make the rows dependent.
+        """
+        if len(self) < 2:
+            raise ValueError("splitting the sample needs at least 2 rows; got 1")
+        size = min(max(round(fraction * len(self)), 1), len(self) - 1)
+        order = rng.permutation(len(self))
+        return order[size:], order[:size]
+
+
+def nested_estimators(value: Any) -> Iterator[Any]:
+    """Yield an estimator and all those among its parameters, without looking inside frozen ones."""
+    if isinstance(value, (list, tuple)):
+        for item in value:
+            yield from nested_estimators(item)
+    elif hasattr(value, "get_params") and not isinstance(value, type):
+        yield value
+        if not isinstance(value, FrozenEstimator):
+            yield from nested_estimators(list(value.get_params(deep=False).values()))
+
+
+def seeded_clone(estimator: Any, rng: np.random.Generator) -> Any:
+    """Return an unfitted copy in which no `random_state`, however nested, is left to the global generator."""
+    estimator = clone(estimator)
+    for part in nested_estimators(estimator):
+        if part.get_params(deep=False).get("random_state", 0) is None:
+            part.set_params(random_state=int(rng.integers(2**31)))
+    return estimator
+
+
+def is_frozen(estimator: Any) -> bool:
+    """Whether fitting would leave the estimator as it is."""
+    if isinstance(estimator, Pipeline):
+        return all(step in (None, "passthrough") or is_frozen(step) for _, step in estimator.steps)
+    return isinstance(estimator, FrozenEstimator)
+
+
+def takes_gram_matrix(estimator: Any) -> bool:
+    """Whether the columns of X are the training rows, as with a precomputed kernel."""
+    return get_tags(estimator).input_tags.pairwise
+
+
+def predictions(model: Any, sample: Sample) -> np.ndarray:
+    """Return one prediction for each row, refusing a shape that would broadcast against y."""
+    predicted = np.asarray(model.predict(sample.X))
+    if predicted.shape not in ((len(sample),), (len(sample), 1)):
+        raise ValueError(f"predict returned shape {predicted.shape} for {len(sample)} rows; expected one value a row")
+    return predicted.ravel()
+
+
+def mistakes(model: Any, sample: Sample) -> np.ndarray:
+    """Return whether `model.predict` is wrong on each row. A label that it never saw is a mistake."""
+    return np.asarray(predictions(model, sample) != sample.y, dtype=bool)
+
+
+def check_option(name: str, value: Any, below: float = math.inf) -> None:
+    """Raise unless 0 < value < below."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < below:
+        wanted = "positive and finite" if below == math.inf else f"strictly between 0 and {below:g}"
+        raise ValueError(f"{name} must be {wanted}; got {value!r}")
