@@ -1,0 +1,163 @@
+"""The loops around the tile routines. They handle addresses and bytes, so they compile once for every dtype."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastlt.backends.cpu.compiling import compiled
+from fastlt.backends.cpu.microkernel import TILE_ROWS
+from fastlt.backends.cpu.routines import CACHE_LINE, address, call, keep_alive, scratch
+from fastlt.backends.cpu.rows import Rows
+from fastlt.backends.cpu.tasks import THREADS, tasks
+from fastlt.backends.cpu.tile_products import COLUMN, KEY, NEXT, POSITION, POSTING_FIELDS
+from fastlt.backends.cpu.tiles import Tiles
+
+_TASK_WORK = 1e7  # long enough to forget a task's set-up
+
+
+class Panels(NamedTuple):
+    """Packed columns."""
+
+    width: int  # before padding
+    index_: np.ndarray  # the source row of each column, padded
+    values: np.ndarray
+    terms: np.ndarray
+    buckets: np.ndarray  # for each chunk, a hash table of links into `postings`
+    postings: np.ndarray
+
+
+class Sink(NamedTuple):
+    """Where a sweep's kernel values go. `out` is an address, and `pitch` the elements between its rows.
+
+    Without weights they are stored there; with `diagonal` >= 0, row i only needs columns from i - diagonal on.
+    With the address of weights, the float64 `out` gains K @ weights.T. More than one row of weights needs the routine
+    `weigh_many`, and `groups`: a row (first column, last column, targets...) each, in whole vectors and TILE_VECTORS.
+    The target `pitch` discards a result.
+    """
+
+    out: int
+    pitch: int
+    diagonal: int
+    weights: int
+    weight_pitch: int
+    weigh_many: int
+    groups: np.ndarray
+
+
+@tasks
+def _pack_panel(number: int, tiles: Tiles, columns: Rows, panels: Panels) -> None:
+    first, size = number * tiles.panel, tiles.itemsize
+    index = address(panels.index_, first)
+    gathered = scratch((tiles.panel + TILE_ROWS) * (tiles.stride + 1) * size, np.uint8)
+    terms = (tiles.panel + TILE_ROWS) * tiles.stride * size
+    call(
+        tiles.gather_columns, columns.values, columns.starts, columns.head_ends, columns.norms, tiles.centre, tiles.depth,
+        index, tiles.panel, gathered, tiles.stride, address(gathered, terms), tiles.scale, tiles.shift,
+    )  # fmt: skip
+    panel = address(panels.values, first * tiles.depth * size)
+    call(tiles.place, gathered, tiles.stride, columns.starts, columns.head_ends, columns.keys, index, tiles.depth, panel)
+    for byte in range(tiles.panel * size):
+        panels.terms[first * size + byte] = gathered[terms + byte]
+
+
+@compiled
+def pack(board: np.ndarray, tiles: Tiles, columns: Rows, index: np.ndarray) -> Panels:
+    padded = -(-len(index) // tiles.padding) * tiles.padding
+    padded_index, tail_entries = np.empty(padded, np.int64), 0
+    for j in range(padded):
+        padded_index[j] = i = index[min(j, len(index) - 1)]
+        tail_entries += columns.starts[i + 1] - columns.head_ends[i] if tiles.add_tails else 0
+    chunks, table_size = -(-padded // tiles.chunk), 1
+    while table_size * chunks < 2 * tail_entries:
+        table_size *= 2
+    buckets, postings = np.empty((chunks, table_size), np.int64), np.empty((tail_entries, POSTING_FIELDS), np.int64)
+    buckets.fill(-1)
+    link = 0
+    for j in range(padded if tiles.add_tails else 0):
+        chunk, i = j // tiles.chunk, padded_index[j]
+        for entry in range(columns.head_ends[i], columns.starts[i + 1]):
+            key = columns.keys[entry]
+            postings[link, KEY], postings[link, COLUMN], postings[link, POSITION] = key, j % tiles.chunk, entry
+            postings[link, NEXT] = buckets[chunk, key & (table_size - 1)]
+            buckets[chunk, key & (table_size - 1)] = link
+            link += 1
+    values, terms = scratch(padded * tiles.depth * tiles.itemsize, np.uint8), scratch(padded * tiles.itemsize, np.uint8)
+    panels = Panels(len(index), padded_index, values, terms, buckets, postings)
+    _pack_panel(board, padded // tiles.panel, tiles, columns, panels)
+    return panels
+
+
+@tasks
+def _sweep_rows(
+    task: int, span: int, tiles: Tiles, rows: Rows, index: np.ndarray, columns: Rows, panels: Panels, sink: Sink,
+    not_finite: np.ndarray,
+) -> None:  # fmt: skip
+    size, depth, stride = tiles.itemsize, tiles.depth, tiles.stride
+    pitch = tiles.chunk + CACHE_LINE // size
+    outputs = sink.pitch + 1 if sink.weigh_many else 1
+    memory = scratch((tiles.strip * pitch + tiles.block * (stride + 1)) * size, np.uint8)
+    tile, gathered = address(memory, 0), address(memory, tiles.strip * pitch * size)
+    terms = gathered + tiles.block * stride * size
+    sums = np.empty((tiles.block, outputs))
+    stop = min(len(index), (task + 1) * span)
+    for first in range(task * span, stop, tiles.block):
+        height = min(tiles.block, stop - first)
+        call(
+            tiles.gather_rows, rows.values, rows.starts, rows.head_ends, rows.norms, tiles.centre, depth,
+            address(index, first), height, gathered, stride, terms, tiles.scale, tiles.shift,
+        )  # fmt: skip
+        sums.fill(0.0)
+        first_chunk = max(0, first - sink.diagonal) // tiles.chunk if sink.diagonal >= 0 else 0
+        for chunk in range(first_chunk, len(panels.buckets)):
+            j = chunk * tiles.chunk
+            width = min(tiles.chunk, panels.width - j)
+            for r in range(0, height, tiles.strip):
+                count, strip_index, strip_terms = min(tiles.strip, height - r), address(index, first + r), terms + r * size
+                call(
+                    tiles.product, gathered + r * stride * size, stride, count, strip_terms, rows.starts, rows.head_ends,
+                    rows.keys, strip_index, address(panels.values, j * depth * size), depth, width,
+                    address(panels.terms, j * size), tiles.factor, tile, pitch,
+                )  # fmt: skip
+                if tiles.add_tails:
+                    call(
+                        tiles.add_tails, rows.values, rows.starts, rows.head_ends, rows.keys, strip_index, count,
+                        columns.values, address(panels.buckets, chunk), panels.buckets.shape[1] - 1, panels.postings,
+                        tiles.factor, tile, pitch,
+                    )  # fmt: skip
+                if tiles.repair:
+                    call(
+                        tiles.repair, rows.values, rows.starts, rows.keys, strip_index, count, strip_terms, columns.values,
+                        columns.starts, columns.keys, address(panels.index_, j), width, depth, tiles.scale, tile, pitch,
+                    )  # fmt: skip
+                if not sink.weights:
+                    out = sink.out + ((first + r) * sink.pitch + j) * size
+                    if call(tiles.store, tile, pitch, count, width, out, sink.pitch):
+                        not_finite[0] = True
+                elif not sink.weigh_many:
+                    call(tiles.weigh_one, tile, pitch, count, width, sink.weights + j * size, address(sums, r))
+                else:
+                    call(tiles.store, tile, pitch, count, width, tile, pitch)
+                    for group in range(len(sink.groups)):
+                        left, right = max(j, sink.groups[group, 0]), min(j + width, sink.groups[group, 1])
+                        if left < right:
+                            call(
+                                sink.weigh_many, tile + (left - j) * size, pitch, count, right - left,
+                                sink.weights + left * size, sink.weight_pitch, sink.groups.shape[1] - 2,
+                                address(sink.groups, group, 2), address(sums, r), outputs,
+                            )  # fmt: skip
+        if sink.weights:
+            call(tiles.add_rows, sums, outputs, height, sink.out + first * sink.pitch * 8, sink.pitch)
+    keep_alive(memory, sums)
+
+
+@compiled
+def sweep(board: np.ndarray, tiles: Tiles, rows: Rows, index: np.ndarray, columns: Rows, panels: Panels, sink: Sink) -> bool:
+    """Send K(rows[index], the packed columns) to the sink. Returns whether a stored value is not finite."""
+    # A row's result does not depend on its task, so the cut may follow the number of threads.
+    enough = max(tiles.block, int(_TASK_WORK / (tiles.pair_work * panels.width)))
+    span = min(enough, max(4 * TILE_ROWS, len(index) // (2 * board[THREADS])))
+    span = -(-span // TILE_ROWS) * TILE_ROWS
+    not_finite = np.empty(1, np.bool_)
+    not_finite[0] = False
+    _sweep_rows(board, -(-len(index) // span), span, tiles, rows, index, columns, panels, sink, not_finite)
+    return not_finite[0]

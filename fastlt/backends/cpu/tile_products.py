@@ -1,0 +1,236 @@
+"""Routines that fill a tile with s = scale * measure(x, z) + shift, for a strip of rows and a chunk of columns.
+
+Rows are gathered, centred and converted as they are needed, so the data is never copied whole. Columns are packed into
+panels of shape (depth, panel width). A strip is padded to a multiple of TILE_ROWS, and a chunk to whole panels, by
+repeating its last row or column. In every case s = factor * (the accumulated sum) + row term + column term.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fastlt.backends.conditioning import cancellation_zone, safe_reach
+from fastlt.backends.cpu.microkernel import TILE_ROWS, TILE_VECTORS, accumulate
+from fastlt.backends.cpu.routines import Code, Double, Doubles, Int, Ints, Pointer, Real, Reals, Variable, routine
+from fastlt.backends.tracing import F32, F64
+from fastlt.formulas.kernels import DOT, Kernel, measure_term, overlap_term
+
+SPARSE_VECTORS = 8  # one row at a time, so it takes this many sums to hide the latency of an addition
+SLAB = 512  # features at a time, when a whole panel would not stay in L2
+# A posting is one tail entry of a column, in a linked list of those whose keys hash alike.
+KEY, COLUMN, POSITION, NEXT, POSTING_FIELDS = range(5)
+_ROWS_AHEAD = 12
+
+
+def _pointer(code: Code, where: Any, dtype: str) -> Pointer:
+    element = F32 if dtype == "float32" else F64
+    return Pointer(code, code.builder.inttoptr(where.llvm, element.as_pointer()), element)
+
+
+def _padded(count: Any) -> Any:
+    return (count + (TILE_ROWS - 1)) // TILE_ROWS * TILE_ROWS
+
+
+@routine
+def gather(
+    code: Code, values: Int, starts: Ints, head_ends: Ints, norms: Doubles, centre: Doubles, depth: Int,
+    index: Ints, count: Int, out: Reals, stride: Int, terms: Reals, scale: Double, shift: Double,
+    *, source: str, sparse: bool, expanded: bool,
+) -> None:  # fmt: skip
+    """out[r] = row index[r], centred, or the head of a sparse one; terms[r] = its share of s."""
+    data = _pointer(code, values, source)
+    for r in code.range(0, _padded(count)):
+        i, soon = index[np.minimum(r, count - 1)], index[np.minimum(r + _ROWS_AHEAD, count - 1)]
+        row, target = data + (starts[i] if sparse else i * depth), out + r * stride
+        data.prefetch(starts[soon] if sparse else soon * depth)
+        squares = Variable(code.full(0))
+        for k, mask in code.vectors(head_ends[i] - starts[i] if sparse else depth):
+            x = code.full(row.load(k, mask) if sparse else row.load(k, mask).cast(F64) - centre.load(k, mask))
+            target.store(k, x)
+            squares.value = squares.value + x * x
+        terms[r] = scale * (norms[i] if sparse else squares.value.fold()) if expanded else shift * 0.5
+
+
+@routine
+def place(
+    code: Code, gathered: Reals, stride: Int, starts: Ints, head_ends: Ints, keys: Ints, index: Ints, depth: Int,
+    panel: Reals, *, sparse: bool,
+) -> None:  # fmt: skip
+    """Write one panel: the transpose of the gathered rows."""
+    width = TILE_VECTORS * code.lanes
+    if sparse:
+        for offset in code.range(0, depth * width, code.lanes):
+            panel.store(offset, 0)
+        for j in code.range(0, width):
+            start = starts[index[j]]
+            for k in code.range(0, head_ends[index[j]] - start):
+                panel[keys[start + k] * width + j] = gathered[j * stride + k]
+        return
+    for k in code.range(0, depth, code.lanes):
+        for j in code.range(0, width, code.lanes):
+            for offset, vector in enumerate(transposed([gathered.load((j + r) * stride + k) for r in range(code.lanes)])):
+                with code.when(k + offset < depth):
+                    panel.store((k + offset) * width + j, vector)
+
+
+def transposed(vectors: list[Any]) -> list[Any]:
+    """A square block, by as many perfect shuffles as its side has bits."""
+    half = len(vectors) // 2
+    low = [lane + offset for lane in range(half) for offset in (0, 2 * half)]
+    high = [lane + half for lane in low]
+    for _ in range(half.bit_length()):
+        vectors = [vectors[i].shuffle(lanes, vectors[i + half]) for i in range(half) for lanes in (low, high)]
+    return vectors
+
+
+@routine
+def dense_product(
+    code: Code, rows: Reals, stride: Int, count: Int, row_terms: Reals, starts: Ints, head_ends: Ints, keys: Ints,
+    index: Ints, panels: Reals, depth: Int, width: Int, column_terms: Reals, factor: Real, tile: Reals, pitch: Int,
+    *, measure: str, slabs: bool,
+) -> None:  # fmt: skip
+    offsets = range(0, TILE_VECTORS * code.lanes, code.lanes)
+
+    def over_features(first: Any, last: Any, adding: bool) -> None:
+        for i in code.range(0, count, TILE_ROWS):
+            strip = [rows + (i + r) * stride for r in range(TILE_ROWS)]
+            for j in code.range(0, width, offsets.stop):
+                panel = panels + j * depth
+                sums = accumulate(
+                    code,
+                    code.range(first, last),
+                    lambda k: [row[k] for row in strip],  # noqa: B023
+                    lambda k: [panel.load(k * offsets.stop + v) for v in offsets],  # noqa: B023
+                    [[0] * TILE_VECTORS] * TILE_ROWS,
+                    partial(measure_term, measure),
+                )
+                for r, row_sums in enumerate(sums):
+                    out, row_term = tile + ((i + r) * pitch + j), row_terms[i + r]
+                    for v, total in zip(offsets, row_sums, strict=True):
+                        out.store(v, factor * total + (out.load(v) if adding else row_term + column_terms.load(j + v)))
+
+    over_features(0, SLAB if slabs else depth, adding=False)
+    if slabs:
+        for first in code.range(SLAB, depth, SLAB):
+            over_features(first, np.minimum(first + SLAB, depth), adding=True)
+
+
+@routine
+def sparse_product(
+    code: Code, rows: Reals, stride: Int, count: Int, row_terms: Reals, starts: Ints, head_ends: Ints, keys: Ints,
+    index: Ints, panels: Reals, depth: Int, width: Int, column_terms: Reals, factor: Real, tile: Reals, pitch: Int,
+    *, measure: str,
+) -> None:  # fmt: skip
+    """Adds only the panel rows that a row's entries name."""
+    panel_width = TILE_VECTORS * code.lanes
+    offsets = range(0, SPARSE_VECTORS * code.lanes, code.lanes)
+    for j in code.range(0, width, offsets.stop):
+        columns = [panels + ((j + v - v % panel_width) * depth + v % panel_width) for v in offsets]
+        for r in code.range(0, _padded(count)):
+            i = index[np.minimum(r, count - 1)]
+            row, row_keys, row_term = rows + r * stride, keys + starts[i], row_terms[r]
+            [sums] = accumulate(
+                code,
+                code.range(0, head_ends[i] - starts[i]),
+                lambda k: [row[k]],  # noqa: B023
+                lambda k: [column.load(row_keys[k] * panel_width) for column in columns],  # noqa: B023
+                [[0] * SPARSE_VECTORS],
+                partial(overlap_term, measure),
+            )
+            for v, total in zip(offsets, sums, strict=True):
+                tile.store(r * pitch + j + v, factor * total + (row_term + column_terms.load(j + v)))
+
+
+@routine
+def add_tails(
+    code: Code, row_values: Int, starts: Ints, head_ends: Ints, keys: Ints, index: Ints, count: Int,
+    column_values: Int, buckets: Ints, bucket_mask: Int, postings: Ints, factor: Real, tile: Reals, pitch: Int,
+    *, measure: str, sources: tuple[str, str],
+) -> None:  # fmt: skip
+    """Adds the rare features that a row shares with a column."""
+    x, z = _pointer(code, row_values, sources[0]), _pointer(code, column_values, sources[1])
+    for r in code.range(0, count):
+        out = tile + r * pitch
+        for entry in code.range(head_ends[index[r]], starts[index[r] + 1]):
+            key = keys[entry]
+            link = Variable(buckets[key & bucket_mask])
+            for _ in code.repeat_while(lambda: link.value >= 0):  # noqa: B023
+                posting = postings + link.value * POSTING_FIELDS
+                with code.when(posting[KEY] == key):
+                    term = overlap_term(measure, factor.like(x[entry]), factor.like(z[posting[POSITION]]))
+                    out[posting[COLUMN]] = out[posting[COLUMN]] + factor * term
+                link.value = posting[NEXT]
+
+
+def _dense_distance(code: Code, measure: str, x: Pointer, z: Pointer, depth: Any) -> Any:
+    total = Variable(code.full(0).cast(F64))
+    for k, mask in code.vectors(depth):
+        total.value = total.value + measure_term(measure, x.load(k, mask).cast(F64), z.load(k, mask).cast(F64))
+    return total.value.fold()
+
+
+def _sparse_distance(code: Code, measure: str, *rows: tuple[Pointer, Pointer, Pointer]) -> Any:
+    """Merges two rows, each given as (values, keys, its entry in `starts`)."""
+    total, cursors = Variable(code.constant(0, F64)), [Variable(starts[0]) for _, _, starts in rows]
+    for _ in code.repeat_while(lambda: (cursors[0].value < rows[0][2][1]) | (cursors[1].value < rows[1][2][1])):
+        next_keys = [Variable(code.integer(2**63 - 1)) for _ in rows]
+        for (_, keys, starts), cursor, key in zip(rows, cursors, next_keys, strict=True):
+            with code.when(cursor.value < starts[1]):
+                key.value = keys[cursor.value]
+        entries = [Variable(code.constant(0, F64)) for _ in rows]
+        for (values, _, _), cursor, key, entry in zip(rows, cursors, next_keys, entries, strict=True):
+            with code.when(key.value == np.minimum(next_keys[0].value, next_keys[1].value)):
+                entry.value = values[cursor.value]
+                cursor.value = cursor.value + 1
+        total.value = total.value + measure_term(measure, entries[0].value, entries[1].value)
+    return total.value
+
+
+@routine
+def repair(
+    code: Code, row_values: Int, row_starts: Ints, row_keys: Ints, row_index: Ints, count: Int, row_terms: Reals,
+    column_values: Int, column_starts: Ints, column_keys: Ints, column_index: Ints, width: Int, depth: Int,
+    scale: Double, tile: Reals, pitch: Int, *, name: str, sparse: bool, sources: tuple[str, str],
+) -> None:  # fmt: skip
+    """Recomputes from differences the few distances whose expansion has cancelled."""
+    measure, precision = Kernel(name).measure, np.float32 if code.real == F32 else np.float64
+    assert measure != DOT
+    x, z = _pointer(code, row_values, sources[0]), _pointer(code, column_values, sources[1])
+
+    def distance(i: Any, j: Any) -> Any:
+        if sparse:
+            return _sparse_distance(code, measure, (x, row_keys, row_starts + i), (z, column_keys, column_starts + j))
+        return _dense_distance(code, measure, x + i * depth, z + j * depth, depth)
+
+    for r in code.range(0, count):
+        reach, out = abs(row_terms[r]), tile + r * pitch
+        with code.when(reach > safe_reach(name, precision)):
+            zone = cancellation_zone(name, precision, reach)
+            for first in code.range(0, width, code.lanes):
+                with code.when((abs(out.load(first)) < zone).any()):
+                    for j in code.range(first, first + code.lanes):
+                        with code.when(abs(out[j]) < zone):
+                            out[j] = scale * distance(row_index[r], column_index[j])
+
+
+@routine
+def look_up_block(
+    code: Code, values: Int, depth: Int, rows: Ints, columns: Ints, count: Int, out: Reals, *, source: str
+) -> None:
+    """out[j] = K[rows[0], columns[j]], from a stored Gram matrix."""
+    row = _pointer(code, values, source) + rows[0] * depth
+    for j in code.range(0, count):
+        out[j] = row[columns[j]]
+
+
+@routine
+def look_up_products(
+    code: Code, values: Int, depth: Int, rows: Ints, count: Int, columns: Ints, weights: Doubles, width: Int,
+    out: Doubles, *, source: str,
+) -> None:  # fmt: skip
+    """out += K[rows, columns] @ weights, from a stored symmetric Gram matrix, read along its rows."""
+    for j in code.range(0, width):
+        row, weight = _pointer(code, values, source) + columns[j] * depth, weights[j]
+        for r in code.range(0, count):
+            out[r] = out[r] + weight * row[rows[r]]

@@ -1,0 +1,115 @@
+"""The plan of a sweep: which routines it calls, and the block sizes that keep their data in cache."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastlt.backends.cpu import tile_epilogues, tile_products
+from fastlt.backends.cpu.compiling import as_input
+from fastlt.backends.cpu.microkernel import TILE_ROWS, TILE_VECTORS
+from fastlt.backends.cpu.rows import Encoded, Layout
+from fastlt.backends.cpu.tile_products import SLAB, SPARSE_VECTORS
+from fastlt.backends.cpu.vectors import lanes_of
+from fastlt.formulas.kernels import DOT, Kernel
+
+_CHUNK_BYTES = 256 << 10  # of panels, which every strip of a block reads from L2
+_TILE_BYTES = 12 << 10  # stays in L1 beside the strip's rows
+_BLOCK_BYTES = 4 << 20  # of gathered rows, at most
+_PACKED_BYTES = 8 << 20  # of panels at a time, so that they stay in L3
+
+
+class Tiles(NamedTuple):
+    """A task gathers a block of rows; for each chunk of packed columns, it fills one tile a strip of the block."""
+
+    itemsize: int
+    depth: int
+    stride: int = 0  # between gathered rows
+    block: int = 0
+    strip: int = 0
+    chunk: int = 0
+    packed: int = 0  # columns packed at a time
+    panel: int = 0
+    padding: int = 0  # the product takes columns in multiples of this
+    pair_work: float = 100.0  # operations for one kernel value
+    scale: float = 0.0
+    shift: float = 0.0
+    factor: float = 0.0
+    centre: np.ndarray = as_input(np.empty(0))
+    # Addresses of routines; 0 where the layout has no use for one.
+    gather_rows: int = 0
+    gather_columns: int = 0
+    place: int = 0
+    product: int = 0
+    add_tails: int = 0
+    repair: int = 0
+    store: int = 0
+    weigh_one: int = 0
+    add_rows: int = 0
+    convert: int = 0
+    look_up_block: int = 0
+    look_up_products: int = 0
+
+
+@lru_cache(maxsize=256)
+def _routines(
+    form: tuple[str, float], precision: Any, sources: tuple[str, str], sparse: bool, expanded: bool, slabs: bool, tails: bool
+) -> dict[str, int]:
+    name = form[0]
+    measure = Kernel(name).measure
+    gathers = [tile_products.gather(precision, source=source, sparse=sparse, expanded=expanded) for source in sources]
+    if sparse:
+        product = tile_products.sparse_product(precision, measure=measure)
+    else:
+        product = tile_products.dense_product(precision, measure=DOT if expanded else measure, slabs=slabs)
+    return {
+        "gather_rows": gathers[0],
+        "gather_columns": gathers[1],
+        "place": tile_products.place(precision, sparse=sparse),
+        "product": product,
+        "add_tails": tile_products.add_tails(precision, measure=measure, sources=sources) if tails else 0,
+        "repair": tile_products.repair(precision, name=name, sparse=sparse, sources=sources) if expanded else 0,
+        "store": tile_epilogues.store(precision, form=form),
+        "weigh_one": tile_epilogues.weigh_one(precision, form=form),
+        "add_rows": tile_epilogues.add_rows(np.float64),
+        "convert": tile_epilogues.convert(precision),
+    }
+
+
+def plan_tiles(layout: Layout, precision: Any, row_dtype: str, columns: Encoded) -> Tiles:
+    """Sizes depend on the layout and the columns alone, because they fix the order in which a row's sum is taken."""
+    kernel, depth, sparse = layout.kernel, layout.depth, layout.head is not None
+    itemsize, lanes = np.dtype(precision).itemsize, lanes_of(precision)
+    slabs, tails = not sparse and depth > 2 * SLAB, sparse and depth < layout.features
+    padding = lanes * (SPARSE_VECTORS if sparse else TILE_VECTORS)
+    column_bytes = max(depth, 1) * itemsize
+    block = TILE_ROWS * min(16, max(1, _BLOCK_BYTES // (TILE_ROWS * column_bytes)))
+    strip = block if slabs else 4 * TILE_ROWS if sparse else TILE_ROWS
+    chunk = min(_CHUNK_BYTES // column_bytes, _TILE_BYTES // (TILE_ROWS * itemsize))
+    chunk = padding * max(1, (256 if tails else 128 if slabs else chunk) // padding)
+    return Tiles(
+        itemsize,
+        depth,
+        stride=lanes * (-(-depth // lanes) | 1),  # an odd number of vectors spreads a strip over the cache's sets
+        block=block,
+        strip=strip,
+        chunk=chunk,
+        packed=chunk * max(1, min(8192, _PACKED_BYTES // column_bytes) // chunk),
+        panel=lanes * TILE_VECTORS,
+        padding=padding,
+        pair_work=(2 * columns.entries_per_row + 24) * itemsize / 4,
+        scale=float(kernel.scale),
+        shift=float(kernel.shift),
+        factor=float(-2 * kernel.scale if layout.expanded else kernel.scale),
+        centre=layout.centre,
+        **_routines(kernel.form, precision, (row_dtype, columns.dtype), sparse, layout.expanded, slabs, tails),
+    )
+
+
+def plan_look_ups(gram: np.ndarray, precision: Any) -> Tiles:
+    return Tiles(
+        np.dtype(precision).itemsize,
+        len(gram),
+        look_up_block=tile_products.look_up_block(precision, source=gram.dtype.name),
+        look_up_products=tile_products.look_up_products(np.float64, source=gram.dtype.name),
+    )

@@ -1,0 +1,129 @@
+"""Gram matrices, and products with them that never store them."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import LinearOperator
+
+from fastlt.backends import select_backend
+from fastlt.backends.conditioning import fits_float32
+from fastlt.backends.interface import Backend, KernelOverflowError, Matrix
+from fastlt.formulas.kernels import Kernel
+from fastlt.inputs import as_matrix, make_kernel
+
+
+def _prepare(X: Any, Z: Any, name: str, gamma: Any, degree: Any, coef0: Any) -> tuple[Kernel, Matrix, Matrix]:
+    same = Z is None or Z is X
+    X = as_matrix(X)
+    Z = X if same else as_matrix(Z, "Z")
+    if X.shape[1] != Z.shape[1]:
+        raise ValueError(f"X has {X.shape[1]} features, but Z has {Z.shape[1]}")
+    return make_kernel(name, 1 / X.shape[1] if gamma is None else gamma, degree, coef0), X, Z
+
+
+def _in_dtype_of(X: Matrix, Z: Matrix, kernel: Kernel, compute: Callable[[Any], np.ndarray]) -> np.ndarray:
+    """compute(precision) as X's dtype. Only float32 inputs are computed in float32, and only if they stay in range."""
+    with np.errstate(over="ignore"):
+        if X.dtype == Z.dtype == np.float32 and fits_float32(kernel):
+            with suppress(KernelOverflowError):
+                return _narrowed(compute(np.float32), X.dtype)
+        return _narrowed(compute(np.float64), X.dtype)
+
+
+def _narrowed(result: np.ndarray, dtype: Any) -> np.ndarray:
+    narrowed = result.astype(dtype, copy=False)
+    if narrowed is not result and not np.isfinite(narrowed).all():
+        raise KernelOverflowError
+    return narrowed
+
+
+def _matmul(backend: Backend, kernel: Kernel, X: Matrix, Z: Matrix, V: Any) -> np.ndarray:
+    V = V.toarray() if sparse.issparse(V) else np.asarray(V)
+    if V.ndim not in (1, 2) or len(V) != Z.shape[0]:
+        raise ValueError(f"V must have one or two dimensions and Z's {Z.shape[0]} rows, but its shape is {V.shape}")
+    columns = as_matrix(V.reshape(len(V), -1), "V")
+    product = _in_dtype_of(X, Z, kernel, lambda precision: backend.expansion(kernel, Z, columns, precision)(X))
+    return product.reshape(X.shape[0], *V.shape[1:])
+
+
+def gram(
+    X: Any,
+    Z: Any = None,
+    kernel: str = "linear",
+    *,
+    gamma: float | None = None,
+    degree: float = 3,
+    coef0: float = 1,
+    device: str | None = None,
+    n_jobs: int | None = None,
+) -> np.ndarray:
+    """Return K[i, j] = kernel(X[i], Z[j]), in O(n m d) time.
+
+    Parameters
+    ----------
+    X, Z : array-like or sparse matrix of shape (n, d) and (m, d)
+        Z is X if it is None.
+    kernel : {"linear", "poly", "rbf", "sigmoid", "laplacian", "matern12", "matern32", "matern52"}
+        As in `sklearn.metrics.pairwise_kernels`. The Matérn kernels have length scale 1 / sqrt(2 gamma).
+    gamma : float, default 1 / d
+    degree, coef0 : float
+        Of (gamma x.z + coef0) ** degree and tanh(gamma x.z + coef0).
+    device : {"cpu", "cuda"} or None
+    n_jobs : int or None
+        Threads; None is every core allowed. The result does not depend on it.
+
+    Returns
+    -------
+    K : ndarray of shape (n, m), float32 if X is and otherwise float64
+    """
+    backend = select_backend(device, n_jobs)
+    function, X, Z = _prepare(X, Z, kernel, gamma, degree, coef0)
+    return _in_dtype_of(X, Z, function, lambda precision: backend.gram(function, X, None if Z is X else Z, precision))
+
+
+def kernel_matmul(
+    X: Any,
+    Z: Any,
+    V: Any,
+    kernel: str = "linear",
+    *,
+    gamma: float | None = None,
+    degree: float = 3,
+    coef0: float = 1,
+    device: str | None = None,
+    n_jobs: int | None = None,
+) -> np.ndarray:
+    """Return gram(X, Z, ...) @ V for V of shape (m,) or (m, k), in O(n + m) memory and the dtype of `gram`."""
+    backend = select_backend(device, n_jobs)
+    return _matmul(backend, *_prepare(X, Z, kernel, gamma, degree, coef0), V)
+
+
+class KernelOperator(LinearOperator):
+    """gram(X, Z, ...) as a SciPy LinearOperator that is never stored. It refers to X and Z and does not copy them."""
+
+    def __init__(
+        self,
+        X: Any,
+        Z: Any = None,
+        kernel: str = "linear",
+        *,
+        gamma: float | None = None,
+        degree: float = 3,
+        coef0: float = 1,
+        device: str | None = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self._backend = select_backend(device, n_jobs)
+        self._kernel, self._X, self._Z = _prepare(X, Z, kernel, gamma, degree, coef0)
+        super().__init__(self._X.dtype, (self._X.shape[0], self._Z.shape[0]))
+
+    def _matmat(self, V: np.ndarray) -> np.ndarray:
+        return _matmul(self._backend, self._kernel, self._X, self._Z, V)
+
+    def _rmatmat(self, V: np.ndarray) -> np.ndarray:
+        return _matmul(self._backend, self._kernel, self._Z, self._X, V)
+
+    _matvec, _rmatvec = _matmat, _rmatmat
