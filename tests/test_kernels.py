@@ -137,7 +137,9 @@ def test_any_shape_and_mix_of_formats(n, m, d, sparse_x, sparse_z, shifted):
 def test_blocks_of_rows_and_columns(monkeypatch):
     monkeypatch.setattr("fastlt.backends.cpu.products._ROW_BLOCK_ENTRIES", 100)
     rng = np.random.default_rng(0)
-    check_products(sparse.csr_array(mostly_zero(rng, 50, 9)), normal(rng, 17000, 9), np.float64, kernel="rbf", gamma=0.1)
+    check_products(
+        sparse.csr_array(mostly_zero(rng, 50, 9)), normal(rng, 17000, 9), np.float64, kernel="rbf", gamma=0.1
+    )
 
 
 def test_more_features_than_32_bits_can_number():

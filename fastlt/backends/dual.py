@@ -30,7 +30,7 @@ class DualProblems(NamedTuple):
     intercept_weight: float | None = None  # s**2 for a penalised intercept
 
     @property
-    def count(self) -> int:
+    def count(self) -> int:  # type: ignore[override]
         return len(self.bounds) // GROUPS
 
     @property

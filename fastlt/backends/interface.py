@@ -40,7 +40,9 @@ class Backend(Protocol):
     def gram(self, kernel: Kernel, X: Matrix, Z: Matrix | None, precision: Any) -> np.ndarray:
         """K(X, Z), of dtype `precision`; K(X, X) if Z is None."""
 
-    def expansion(self, kernel: Kernel, Z: Matrix, V: np.ndarray, precision: Any, groups: Groups | None = None) -> Expansion:
+    def expansion(
+        self, kernel: Kernel, Z: Matrix, V: np.ndarray, precision: Any, groups: Groups | None = None
+    ) -> Expansion:
         """The function X -> K(X, Z) @ V for a 2-D V, prepared for many calls. It never stores K."""
 
     def dual_state(

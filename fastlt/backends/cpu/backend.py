@@ -25,7 +25,9 @@ class CpuBackend:
         with Team(self.n_jobs) as team:
             return products.gram(kernel, X, Z, precision, team)
 
-    def expansion(self, kernel: Kernel, Z: Matrix, V: np.ndarray, precision: Any, groups: Groups | None = None) -> Expansion:
+    def expansion(
+        self, kernel: Kernel, Z: Matrix, V: np.ndarray, precision: Any, groups: Groups | None = None
+    ) -> Expansion:
         return products.CpuExpansion(kernel, Z, V, precision, groups, self.n_jobs)
 
     @contextmanager

@@ -67,7 +67,13 @@ def _look_up_products(
 
 @inner
 def _add_products(
-    board: np.ndarray, tiles: Tiles, data: Rows, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, out: np.ndarray
+    board: np.ndarray,
+    tiles: Tiles,
+    data: Rows,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """out += K[rows, columns] @ weights."""
     if tiles.look_up_products:
@@ -109,7 +115,9 @@ def _threshold(scores: np.ndarray, wanted: int) -> float:
 
 
 @inner
-def _pick(scores: np.ndarray, winners: np.ndarray, wanted: int, chosen: np.ndarray, picks: np.ndarray, count: int) -> int:
+def _pick(
+    scores: np.ndarray, winners: np.ndarray, wanted: int, chosen: np.ndarray, picks: np.ndarray, count: int
+) -> int:
     """Append to picks[:count] up to `wanted` winners with the best scores, always the very best. Returns the count."""
     best = 0
     for b in range(len(scores)):
@@ -127,7 +135,14 @@ def _pick(scores: np.ndarray, winners: np.ndarray, wanted: int, chosen: np.ndarr
 
 @tasks
 def _ascend_problem(
-    p: int, board: np.ndarray, tiles: Tiles, data: Rows, active: Variables, plan: Rounds, chosen: np.ndarray, offset: int
+    p: int,
+    board: np.ndarray,
+    tiles: Tiles,
+    data: Rows,
+    active: Variables,
+    plan: Rounds,
+    chosen: np.ndarray,
+    offset: int,
 ) -> None:
     p += offset
     first, middle, last = active.bounds[GROUPS * p], active.bounds[GROUPS * p + 1], active.bounds[GROUPS * p + 2]
@@ -211,8 +226,8 @@ def _ascend_problem(
         target = 0.95 * plan.target[p] if whole else max(0.5 * plan.target[p], plan.reduction * violation)
         allowed = min(plan.max_steps[p] - plan.steps[p], 20 * size + 1000)
         plan.steps[p] += call(
-            plan.solve_pairs, block, split if groups == 2 else size, size, slack, plan.slack_weight, gradient, beta, low,
-            high, address(numbers, 4), target, allowed,
+            plan.solve_pairs, block, split if groups == 2 else size, size, slack, plan.slack_weight, gradient, beta,
+            low, high, address(numbers, 4), target, allowed,
         )  # fmt: skip
 
         if slack >= 0:
@@ -223,7 +238,9 @@ def _ascend_problem(
             if v >= 0 and beta[k] != active.beta[v]:
                 index[moved], change[moved], active.beta[v] = index[k], active.beta[v] - beta[k], beta[k]
                 moved += 1
-        _add_products(board, tiles, data, active.rows[first:last], index[:moved], change[:moved], active.gradient[first:last])
+        _add_products(
+            board, tiles, data, active.rows[first:last], index[:moved], change[:moved], active.gradient[first:last]
+        )
 
 
 @compiled

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastlt.backends.cpu import pair_steps
-from fastlt.backends.cpu.dual_rounds import PADDING, Products, Rounds, Variables, add_products, ascend
+from fastlt.backends.cpu.dual_rounds import Products, Rounds, Variables, add_products, ascend
 from fastlt.backends.cpu.rows import Layout, Rows, as_bytes
 from fastlt.backends.cpu.team import Team
 from fastlt.backends.cpu.tiles import Tiles, plan_look_ups, plan_tiles
@@ -14,7 +14,7 @@ from fastlt.backends.dual import GROUPS, Ascent, DualProblems
 from fastlt.backends.interface import KernelOverflowError, Matrix
 from fastlt.formulas.kernels import Kernel
 
-T = dict(size=512, whole=1024, rounds=4, reduction=0.1, keep=0.7, slack=0.0)
+T: Any = {"size": 512, "whole": 1024, "rounds": 4, "reduction": 0.1, "keep": 0.7, "slack": 0.0}
 
 
 class CpuDualState:
@@ -38,7 +38,9 @@ class CpuDualState:
         self._newcomers = np.empty((problems.count, T["size"] * 2 + 1), np.int64)
         self.move_to(problems.start, problems.linear)
         if problems.start.any():
-            self._subtract(self._tiles, self._active, np.arange(len(problems.rows)), problems.start, self._active.gradient)
+            self._subtract(
+                self._tiles, self._active, np.arange(len(problems.rows)), problems.start, self._active.gradient
+            )
 
     def move_to(self, beta: np.ndarray, gradient: np.ndarray) -> None:
         problems = self._problems
@@ -61,10 +63,9 @@ class CpuDualState:
         size, whole_size = min(T["size"], affordable), min(T["whole"], affordable)
         ascent = Ascent(np.full((count, GROUPS), -np.inf), np.full((count, GROUPS), np.inf), np.zeros(count, np.int64))
         plan = Rounds(
-            pair_steps.bucket_extremes(np.float64),
-            pair_steps.solve_pairs(self._precision, groups=self._groups),
-            T["rounds"], size, whole_size, T["reduction"], -1.0 if weight is None else weight, self._slack, target, max_steps,
-            self._newcomers, *ascent,
+            pair_steps.bucket_extremes(np.float64), pair_steps.solve_pairs(self._precision, groups=self._groups),
+            T["rounds"], size, whole_size, T["reduction"], -1.0 if weight is None else weight, self._slack, target,
+            max_steps, self._newcomers, *ascent,
         )  # fmt: skip
         variables = len(self._active.rows)
         work = plan.rounds * variables * min(size, variables) * self._tiles.pair_work
@@ -117,10 +118,14 @@ class CpuDualState:
         active.gradient[near] = exact
         return corrections
 
-    def _subtract(self, tiles: Tiles, variables: Variables, which: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    def _subtract(
+        self, tiles: Tiles, variables: Variables, which: np.ndarray, weights: np.ndarray, out: np.ndarray
+    ) -> None:
         """out -= (K @ weights)[which], problem by problem."""
         support, bounds = np.flatnonzero(weights != 0), variables.bounds[::GROUPS]
         row_bounds, column_bounds = np.searchsorted(which, bounds), np.searchsorted(support, bounds)
-        job = Products(row_bounds, variables.rows[which], column_bounds, variables.rows[support], -weights[support], out)
+        job = Products(
+            row_bounds, variables.rows[which], column_bounds, variables.rows[support], -weights[support], out
+        )
         work = float(np.diff(row_bounds) @ np.diff(column_bounds)) * tiles.pair_work
         self._team.run(add_products, tiles, self._data, job, work=work)

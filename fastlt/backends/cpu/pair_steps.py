@@ -41,7 +41,9 @@ def bucket_extremes(
 class _WorkingSet:
     """The traced state of `solve_pairs`."""
 
-    def __init__(self, code: Code, block: Pointer, size: Any, beta: Pointer, low: Pointer, high: Pointer, memory: Pointer) -> None:
+    def __init__(
+        self, code: Code, block: Pointer, size: Any, beta: Pointer, low: Pointer, high: Pointer, memory: Pointer
+    ) -> None:
         self.code, self.block, self.size, self.beta, self.low, self.high = code, block, size, beta, low, high
         # The barriers are 0 or infinity: added to the gradient, they take a variable out of a search without a branch.
         self.gradient, self.diagonal, self.rise_barrier, self.fall_barrier = (memory + size * k for k in range(4))
@@ -66,8 +68,8 @@ class _WorkingSet:
             bottom.value = np.minimum(g + self.fall_barrier.load(k), bottom.value)
             here.value = here.value + code.lanes
         highest = top.value.fold(np.maximum)
-        winner = np.where(top.value == highest, best.value, _INDEX_BITS).fold(np.minimum)
-        return highest, winner.cast(I64), bottom.value.fold(np.minimum)
+        winners: Any = np.where(top.value == highest, best.value, _INDEX_BITS)
+        return highest, winners.fold(np.minimum).cast(I64), bottom.value.fold(np.minimum)
 
     def partner(self, first: Any, last: Any, i: Any, top: Any, flattest: Any) -> Any:
         """The variable whose step with i gains most, slope**2 / curvature, to within a few per cent.

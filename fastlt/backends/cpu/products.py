@@ -81,7 +81,9 @@ def gram(kernel: Kernel, X: Matrix, Z: Matrix | None, precision: Any, team: Team
 class CpuExpansion:
     """X -> K(X, Z) @ V. From its second call on it keeps Z's panels, so that a single row is cheap to predict."""
 
-    def __init__(self, kernel: Kernel, Z: Matrix, V: np.ndarray, precision: Any, groups: Groups | None, n_jobs: int | None) -> None:
+    def __init__(
+        self, kernel: Kernel, Z: Matrix, V: np.ndarray, precision: Any, groups: Groups | None, n_jobs: int | None
+    ) -> None:
         self._precision, self._n_jobs = precision, n_jobs
         self._layout = Layout(kernel, Z, precision, repays_encoding=Z.shape[0] >= 256)
         with Team(n_jobs) as team:
@@ -120,7 +122,9 @@ class CpuExpansion:
                     groups = self._groups.copy()
                     groups[:, :2] -= j
                     weights = self._weights.ctypes.data + j * tiles.itemsize
-                    sink = Sink(out[i:].ctypes.data, self._outputs, -1, weights, self._weights.shape[1], weigh_many, groups)
+                    sink = Sink(
+                        out[i:].ctypes.data, self._outputs, -1, weights, self._weights.shape[1], weigh_many, groups
+                    )
                     _sweep(team, tiles, rows, self._columns, panels, sink)
         if not np.isfinite(out).all():
             raise KernelOverflowError

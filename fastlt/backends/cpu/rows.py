@@ -62,7 +62,12 @@ class Layout:
         centre = column_medians(sample) if self.expanded else np.zeros(self.features)
         centred = sample - centre
         cancels = kernel.measure == SQUARED and cancels_often(kernel, centred, precision)
-        if repays_encoding and not cancels and self.features >= 24 and np.count_nonzero(centred) < _SPARSE_BELOW * centred.size:
+        if (
+            repays_encoding
+            and not cancels
+            and self.features >= 24
+            and np.count_nonzero(centred) < _SPARSE_BELOW * centred.size
+        ):
             self._choose_head(centred.nonzero()[1], len(centred))
         elif cancels or kernel.measure == ABSOLUTE:
             self.expanded = False

@@ -51,11 +51,13 @@ def _pack_panel(number: int, tiles: Tiles, columns: Rows, panels: Panels) -> Non
     gathered = scratch((tiles.panel + TILE_ROWS) * (tiles.stride + 1) * size, np.uint8)
     terms = (tiles.panel + TILE_ROWS) * tiles.stride * size
     call(
-        tiles.gather_columns, columns.values, columns.starts, columns.head_ends, columns.norms, tiles.centre, tiles.depth,
-        index, tiles.panel, gathered, tiles.stride, address(gathered, terms), tiles.scale, tiles.shift,
+        tiles.gather_columns, columns.values, columns.starts, columns.head_ends, columns.norms, tiles.centre,
+        tiles.depth, index, tiles.panel, gathered, tiles.stride, address(gathered, terms), tiles.scale, tiles.shift,
     )  # fmt: skip
     panel = address(panels.values, first * tiles.depth * size)
-    call(tiles.place, gathered, tiles.stride, columns.starts, columns.head_ends, columns.keys, index, tiles.depth, panel)
+    call(
+        tiles.place, gathered, tiles.stride, columns.starts, columns.head_ends, columns.keys, index, tiles.depth, panel
+    )
     for byte in range(tiles.panel * size):
         panels.terms[first * size + byte] = gathered[terms + byte]
 
@@ -112,10 +114,14 @@ def _sweep_rows(
             j = chunk * tiles.chunk
             width = min(tiles.chunk, panels.width - j)
             for r in range(0, height, tiles.strip):
-                count, strip_index, strip_terms = min(tiles.strip, height - r), address(index, first + r), terms + r * size
+                count, strip_index, strip_terms = (
+                    min(tiles.strip, height - r),
+                    address(index, first + r),
+                    terms + r * size,
+                )
                 call(
-                    tiles.product, gathered + r * stride * size, stride, count, strip_terms, rows.starts, rows.head_ends,
-                    rows.keys, strip_index, address(panels.values, j * depth * size), depth, width,
+                    tiles.product, gathered + r * stride * size, stride, count, strip_terms, rows.starts,
+                    rows.head_ends, rows.keys, strip_index, address(panels.values, j * depth * size), depth, width,
                     address(panels.terms, j * size), tiles.factor, tile, pitch,
                 )  # fmt: skip
                 if tiles.add_tails:
@@ -126,8 +132,9 @@ def _sweep_rows(
                     )  # fmt: skip
                 if tiles.repair:
                     call(
-                        tiles.repair, rows.values, rows.starts, rows.keys, strip_index, count, strip_terms, columns.values,
-                        columns.starts, columns.keys, address(panels.index_, j), width, depth, tiles.scale, tile, pitch,
+                        tiles.repair, rows.values, rows.starts, rows.keys, strip_index, count, strip_terms,
+                        columns.values, columns.starts, columns.keys, address(panels.index_, j), width, depth,
+                        tiles.scale, tile, pitch,
                     )  # fmt: skip
                 if not sink.weights:
                     out = sink.out + ((first + r) * sink.pitch + j) * size
@@ -151,7 +158,9 @@ def _sweep_rows(
 
 
 @compiled
-def sweep(board: np.ndarray, tiles: Tiles, rows: Rows, index: np.ndarray, columns: Rows, panels: Panels, sink: Sink) -> bool:
+def sweep(
+    board: np.ndarray, tiles: Tiles, rows: Rows, index: np.ndarray, columns: Rows, panels: Panels, sink: Sink
+) -> bool:
     """Send K(rows[index], the packed columns) to the sink. Returns whether a stored value is not finite."""
     # A row's result does not depend on its task, so the cut may follow the number of threads.
     enough = max(tiles.block, int(_TASK_WORK / (tiles.pair_work * panels.width)))

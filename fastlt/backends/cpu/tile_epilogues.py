@@ -27,7 +27,15 @@ def store(
 
 @routine
 def weigh_one(
-    code: Code, tile: Reals, pitch: Int, count: Int, width: Int, weights: Reals, sums: Doubles, *, form: tuple[str, float]
+    code: Code,
+    tile: Reals,
+    pitch: Int,
+    count: Int,
+    width: Int,
+    weights: Reals,
+    sums: Doubles,
+    *,
+    form: tuple[str, float],
 ) -> None:
     """sums += profile(tile) @ weights, for whole strips and whole vectors."""
     for i in code.range(0, count, TILE_ROWS):

@@ -69,7 +69,9 @@ def place(
         return
     for k in code.range(0, depth, code.lanes):
         for j in code.range(0, width, code.lanes):
-            for offset, vector in enumerate(transposed([gathered.load((j + r) * stride + k) for r in range(code.lanes)])):
+            for offset, vector in enumerate(
+                transposed([gathered.load((j + r) * stride + k) for r in range(code.lanes)])
+            ):
                 with code.when(k + offset < depth):
                     panel.store((k + offset) * width + j, vector)
 

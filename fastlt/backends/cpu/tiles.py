@@ -53,7 +53,13 @@ class Tiles(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _routines(
-    form: tuple[str, float], precision: Any, sources: tuple[str, str], sparse: bool, expanded: bool, slabs: bool, tails: bool
+    form: tuple[str, float],
+    precision: Any,
+    sources: tuple[str, str],
+    sparse: bool,
+    expanded: bool,
+    slabs: bool,
+    tails: bool,
 ) -> dict[str, int]:
     name = form[0]
     measure = Kernel(name).measure

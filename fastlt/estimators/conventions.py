@@ -1,0 +1,94 @@
+"""What all estimators do alike: check their input, report progress, and survive a failed fit."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from numbers import Integral
+from typing import Any, TypeVar
+
+import numpy as np
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import _check_sample_weight, validate_data
+
+from fastlt.backends.interface import Matrix
+from fastlt.inputs import is_clean, tidy
+
+Fit = TypeVar("Fit", bound=Callable[..., Any])
+
+BACKEND_CONSTRAINTS: dict[str, list[Any]] = {
+    "device": [StrOptions({"cpu", "cuda"}), None],
+    "n_jobs": [Interval(Integral, 1, None, closed="left"), Interval(Integral, None, -1, closed="right"), None],
+}
+_MATRIX = {"accept_sparse": "csr", "dtype": (np.float64, np.float32), "order": "C"}
+
+
+def store_parameters(arguments: dict[str, Any]) -> None:
+    """The whole of an estimator's `__init__`, given its `locals()`: scikit-learn wants each stored under its name."""
+    vars(arguments["self"]).update({name: value for name, value in arguments.items() if name != "self"})
+
+
+def all_or_nothing(fit: Fit) -> Fit:
+    """Check the parameters, then fit. After an error or Ctrl-C the estimator is as it was, fitted or not."""
+
+    @wraps(fit)
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._validate_params()
+        before = dict(vars(self))
+        try:
+            return fit(self, *args, **kwargs)
+        except BaseException:
+            vars(self).clear()
+            vars(self).update(before)
+            raise
+
+    return guarded  # type: ignore[return-value]
+
+
+def checked_rows(estimator: Any, X: Any, *, reset: bool) -> Matrix:
+    """X as a `Matrix`; its width and feature names are recorded (`reset`) or compared with those recorded."""
+    if is_clean(X) and not hasattr(estimator, "feature_names_in_"):
+        if reset:
+            estimator.n_features_in_ = X.shape[1]
+        if estimator.n_features_in_ == X.shape[1]:
+            return X
+    return tidy(validate_data(estimator, X, reset=reset, **_MATRIX))
+
+
+def checked_sample(estimator: Any, X: Any, y: Any, **target_options: Any) -> tuple[Matrix, np.ndarray]:
+    """Training rows and their targets."""
+    plain_targets = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "iubf" and np.isfinite(y).all()
+    if plain_targets and not hasattr(estimator, "feature_names_in_") and is_clean(X) and len(X) == len(y):
+        estimator.n_features_in_ = X.shape[1]
+        return X, y
+    X, y = validate_data(estimator, X, y, **_MATRIX, **target_options)
+    return tidy(X), y
+
+
+def checked_weights(sample_weight: Any, count: int) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(count)
+    return _check_sample_weight(sample_weight, np.empty((count, 0)), dtype=np.float64, ensure_non_negative=True)
+
+
+def encoded_labels(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted classes, and each row's place among them."""
+    if y.dtype.kind not in "iubf":
+        check_classification_targets(y)
+    classes = np.unique(y)
+    if y.dtype.kind in "iubf" and (2 * len(classes) > len(y) or (classes % 1).any()):
+        check_classification_targets(y)  # refuses fractions, and warns of what looks like a regression target
+    return classes, np.searchsorted(classes, y)
+
+
+@contextmanager
+def progress_bar(verbose: int, label: str) -> Iterator[Callable[[float], None] | None]:
+    """A function that takes the share of the work done, or None unless `verbose`."""
+    if not verbose:
+        yield None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=100, desc=label, bar_format="{l_bar}{bar}| {elapsed}") as bar:
+        yield lambda share: bar.update(max(0, int(99 * share) - bar.n))
+        bar.update(100 - bar.n)

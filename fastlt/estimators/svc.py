@@ -1,0 +1,282 @@
+"""Kernel support vector classifiers."""
+
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_random_state
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.metaestimators import available_if
+
+from fastlt.backends.dual import DualProblems
+from fastlt.backends.interface import Matrix
+from fastlt.estimators.conventions import (
+    all_or_nothing,
+    checked_weights,
+    encoded_labels,
+    progress_bar,
+    store_parameters,
+)
+from fastlt.estimators.kernel_machine import INTERCEPT_CONSTRAINTS, KernelMachine
+from fastlt.limits import require_memory
+from fastlt.solvers import formulations, one_vs_one
+from fastlt.solvers.calibration import class_probabilities, fit_sigmoid
+from fastlt.solvers.copies import Merged, find_originals
+from fastlt.solvers.dual import DualSolution
+from fastlt.solvers.formulations import Sides
+from fastlt.solvers.one_vs_one import Machines, Model, class_members, class_pairs, coefficient_groups, tally
+
+_CALIBRATION_FOLDS = 5
+Report = Callable[[float], None] | None
+
+
+def _stretch_of(report: Report, first: float, last: float) -> Report:
+    return None if report is None else lambda share: report(first + share * (last - first))
+
+
+def _has_probabilities(estimator: Any) -> bool:
+    if not estimator.probability:
+        raise AttributeError("predict_proba is not available when probability=False")
+    return True
+
+
+class _KernelClassifier(ClassifierMixin, KernelMachine):
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **KernelMachine._parameter_constraints,
+        "probability": ["boolean"],
+        "class_weight": [StrOptions({"balanced"}), dict, None],
+        "decision_function_shape": [StrOptions({"ovr", "ovo"})],
+        "break_ties": ["boolean"],
+        "random_state": ["random_state"],
+    }
+
+    def _limits(self, weights: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """The bound on each row's coefficient."""
+        raise NotImplementedError
+
+    def _solve_pairs(
+        self, X: Matrix, pairs: Sequence[Sides], limits: np.ndarray, report: Report
+    ) -> tuple[DualProblems, DualSolution, Any]:
+        """The problems, their solution with the intercept as offsets[:, 0], and the tolerance that it was held to."""
+        raise NotImplementedError
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a machine for each pair of classes. X is (n, d), or the (n, n) Gram matrix if it is precomputed."""
+        X, y = self._training_input(X, y)
+        self.classes_, labels = encoded_labels(y)
+        classes, weights = len(self.classes_), checked_weights(sample_weight, len(y))
+        if classes < 2:
+            raise ValueError(f"The number of classes has to be greater than one; got {classes} class")
+        require_memory(
+            16.0 * classes * len(y) + 100.0 * classes**2,
+            f"A machine for each pair of {classes:,} classes",
+            "If y is a quantity, use a regressor.",
+        )
+        self.class_weight_ = self._class_weights(y)
+        weighted = weights * self.class_weight_[labels]
+        if np.count_nonzero(np.bincount(labels, weighted)) < 2:
+            raise ValueError("Fewer than two classes have rows whose sample_weight and class_weight are above zero")
+        limits = self._limits(weighted, labels)
+        originals = find_originals(None if self._kernel is None else X, labels, self.n_jobs)
+
+        with progress_bar(self.verbose, type(self).__name__) as report:
+            share = 1 / _CALIBRATION_FOLDS if self.probability else 1.0
+            model = self._train(X, labels, Merged(originals, limits), _stretch_of(report, 0, share))
+            self.probA_, self.probB_, fits = np.empty(0), np.empty(0), [model.machines]
+            self._weighted_classes = np.bincount(labels, limits) > 0
+            if self.probability:
+                fits += self._calibrate(X, labels, originals, limits, weights, _stretch_of(report, share, 1))
+
+        sign, machines = -1 if classes == 2 else 1, model.machines  # a lone machine is positive for the second class
+        self.n_support_ = np.bincount(labels[model.support], minlength=classes).astype(np.int32)
+        self._set_expansion(
+            X, model.support, sign * model.coefficients, coefficient_groups(self.n_support_), model.precision
+        )
+        self.intercept_, self.n_iter_ = sign * machines.intercept, machines.steps
+        self.dual_objective_, self.duality_gap_ = machines.objective, machines.gap
+        with np.errstate(divide="ignore"):
+            self.margin_ = 1 / np.sqrt(np.maximum(machines.norm_squared, 0))
+        self._record_convergence(
+            np.concatenate([fit.excess for fit in fits]), np.concatenate([fit.steps for fit in fits])
+        )
+        return self
+
+    def _class_weights(self, y: np.ndarray) -> np.ndarray:
+        if self.class_weight is None:
+            return np.ones(len(self.classes_))
+        weights = compute_class_weight(self.class_weight, classes=self.classes_, y=y)
+        if not (np.isfinite(weights) & (weights >= 0)).all():
+            raise ValueError(f"class_weight must hold finite numbers >= 0, not {self.class_weight}")
+        return weights
+
+    def _train(self, X: Matrix, labels: np.ndarray, merged: Merged, report: Report) -> Model:
+        def solve(pairs: Sequence[Sides], limits: np.ndarray, stretch: tuple[float, float]) -> Any:
+            problems, found, tol = self._solve_pairs(X, pairs, limits, _stretch_of(report, *stretch))
+            machines = Machines(
+                found.offsets[:, 0], found.steps, found.violation / tol, found.objective, found.gap, found.norm_squared
+            )
+            return problems, found.beta, machines, found.precision
+
+        return one_vs_one.train(labels, len(self.classes_), merged, solve)
+
+    def _calibrate(
+        self,
+        X: Matrix,
+        labels: np.ndarray,
+        originals: np.ndarray,
+        limits: np.ndarray,
+        weights: np.ndarray,
+        report: Report,
+    ) -> list[Machines]:
+        """Fit each pair's sigmoid to decision values from stratified cross-validation."""
+        classes, (first, second) = len(self.classes_), class_pairs(len(self.classes_))
+        members = class_members(
+            labels, check_random_state(self.random_state).permutation(np.flatnonzero(limits)), classes
+        )
+        dealt, scores, fits = np.concatenate(members), np.empty((len(labels), classes - 1)), []
+        own_pairs = np.zeros((2, 1), int) if classes == 2 else coefficient_groups(np.zeros(classes, int)).targets  # type: ignore[union-attr]
+        for fold in range(min(_CALIBRATION_FOLDS, len(dealt))):
+            held_out, fold_limits = dealt[fold::_CALIBRATION_FOLDS], limits.copy()
+            fold_limits[held_out] = 0
+            stretch = _stretch_of(report, fold / _CALIBRATION_FOLDS, (fold + 1) / _CALIBRATION_FOLDS)
+            model = self._train(X, labels, Merged(originals, fold_limits), stretch)
+            groups = coefficient_groups(np.bincount(labels[model.support], minlength=classes))
+            evaluate = self._evaluator_for(X, model.support, model.coefficients, groups, model.precision)
+            for rows in np.array_split(held_out, min(len(held_out), 1 + len(held_out) * len(first) // 2**21)):
+                values = evaluate(X[rows], self.device, self.n_jobs) + model.machines.intercept
+                scores[rows] = np.take_along_axis(values, own_pairs[labels[rows]], axis=1)
+            fits.append(model.machines)
+        sigmoids = np.zeros((2, len(first)))
+        for pair in np.flatnonzero(self._weighted_classes[first] & self._weighted_classes[second]):
+            i, j = first[pair], second[pair]
+            rows = np.concatenate([members[i], members[j]])
+            positive = labels[rows] == i
+            sigmoids[:, pair] = fit_sigmoid(scores[rows, np.where(positive, j - 1, i)], positive, weights[rows])
+        self.probA_, self.probB_ = sigmoids
+        return fits
+
+    def _one_vs_rest(self, scores: np.ndarray) -> np.ndarray:
+        """Votes, with ties broken by the summed decision values squeezed into (-1/3, 1/3)."""
+        classes = len(self.classes_)
+        confidence = tally(scores, -scores, classes)
+        return tally(scores >= 0, scores < 0, classes) + confidence / (3 * (abs(confidence) + 1))
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Shape (n,) for two classes; else (n, classes), or (n, pairs) if `decision_function_shape` is "ovo"."""
+        blocks = []
+        for scores in self._score_blocks(X):
+            if len(self.classes_) == 2:
+                blocks.append(scores[:, 0])
+            else:
+                blocks.append(self._one_vs_rest(scores) if self.decision_function_shape == "ovr" else scores)
+        return np.concatenate(blocks)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The class with most votes. A tie goes to the first, or with `break_ties` to the most confident."""
+        if self.break_ties and self.decision_function_shape == "ovo":
+            raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
+        winners = []
+        for scores in self._score_blocks(X):
+            if len(self.classes_) == 2:
+                winners.append((scores[:, 0] >= 0).view(np.uint8))
+            else:
+                votes = (
+                    self._one_vs_rest(scores) if self.break_ties else tally(scores > 0, scores <= 0, len(self.classes_))
+                )
+                winners.append(votes.argmax(axis=1))
+        return self.classes_.take(np.concatenate(winners))
+
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Calibrated probabilities. As in scikit-learn, `predict` goes by votes and may choose another class."""
+        if not getattr(self, "probA_", np.empty(0)).size:
+            raise NotFittedError("predict_proba needs a fit with probability=True")
+        classes, present = len(self.classes_), self._weighted_classes
+        first, second = class_pairs(classes)
+        pairs, blocks = present[first] & present[second], []
+        for scores in self._score_blocks(X, per_row=4 * classes**2):
+            scores = -scores if classes == 2 else scores[:, pairs]
+            blocks.append(np.zeros((len(scores), classes)))
+            blocks[-1][:, present] = class_probabilities(
+                scores, self.probA_[pairs], self.probB_[pairs], int(present.sum())
+            )
+        return np.concatenate(blocks)
+
+    @available_if(_has_probabilities)
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        with np.errstate(divide="ignore"):  # a class without weight has probability 0
+            return np.log(self.predict_proba(X))
+
+
+class SVC(_KernelClassifier):
+    """C-support vector classification: a drop-in for `sklearn.svm.SVC`, whose parameters and attributes it has.
+
+    Parameters
+    ----------
+    C : float
+        As in scikit-learn; `np.inf` asks for the hard margin, and raises if the data is not separable.
+    kernel : str or callable
+        Those of scikit-learn, and "laplacian", "matern12", "matern32" and "matern52".
+    cache_size : float
+        Megabytes for the working set's Gram block. No kernel rows are cached.
+    max_iter : int
+        Pair steps for each machine; -1 is max(10 million, 1000 n). Reaching it warns.
+    intercept : {"free", "penalised"}
+        "penalised" adds `intercept_scaling` squared to the kernel, and has no equality constraint.
+    intercept_scaling : float
+    device : {"cpu", "cuda"} or None
+    n_jobs : int or None
+        Threads; None is every core allowed. The model does not depend on it.
+
+    Attributes
+    ----------
+    dual_objective_, duality_gap_, margin_ : ndarray of shape (pairs of classes,)
+        sum(alpha) - |w|^2 / 2; the primal objective minus that; and 1 / |w|.
+    device_ : str
+        The back end that ran the fit.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **_KernelClassifier._parameter_constraints,
+        **INTERCEPT_CONSTRAINTS,
+        "C": [Interval(Real, 0, None, closed="right")],
+    }
+
+    def __init__(
+        self,
+        *,
+        C: float = 1.0,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: float | str = "scale",
+        coef0: float = 0.0,
+        shrinking: bool = True,
+        probability: bool = False,
+        tol: float = 1e-3,
+        cache_size: float = 200,
+        class_weight: Any = None,
+        verbose: int = False,
+        max_iter: int = -1,
+        decision_function_shape: str = "ovr",
+        break_ties: bool = False,
+        random_state: Any = None,
+        intercept: str = "free",
+        intercept_scaling: float = 1.0,
+        device: str | None = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        store_parameters(locals())
+
+    def _limits(self, weights: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return np.multiply(self.C, weights, out=np.zeros(len(weights)), where=weights > 0)
+
+    def _solve_pairs(
+        self, X: Matrix, pairs: Sequence[Sides], limits: np.ndarray, report: Report
+    ) -> tuple[DualProblems, DualSolution, Any]:
+        problems = formulations.classification(pairs, limits, self._intercept_weight())
+        return problems, self._solve(X, problems, self.tol, report), self.tol
