@@ -7,7 +7,10 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
+from scipy import sparse
+from sklearn import get_config
 from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, validate_data
 
@@ -55,13 +58,17 @@ def checked_rows(estimator: Any, X: Any, *, reset: bool) -> Matrix:
     return tidy(validate_data(estimator, X, reset=reset, **_MATRIX))
 
 
-def checked_sample(estimator: Any, X: Any, y: Any, **target_options: Any) -> tuple[Matrix, np.ndarray]:
+def checked_sample(
+    estimator: Any, X: Any, y: Any, *, reset: bool = True, **target_options: Any
+) -> tuple[Matrix, np.ndarray]:
     """Training rows and their targets."""
     plain_targets = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "iubf" and np.isfinite(y).all()
     if plain_targets and not hasattr(estimator, "feature_names_in_") and is_clean(X) and len(X) == len(y):
-        estimator.n_features_in_ = X.shape[1]
-        return X, y
-    X, y = validate_data(estimator, X, y, **_MATRIX, **target_options)
+        if reset:
+            estimator.n_features_in_ = X.shape[1]
+        if estimator.n_features_in_ == X.shape[1]:
+            return X, y
+    X, y = validate_data(estimator, X, y, reset=reset, **_MATRIX, **target_options)
     return tidy(X), y
 
 
@@ -69,6 +76,20 @@ def checked_weights(sample_weight: Any, count: int) -> np.ndarray:
     if sample_weight is None:
         return np.ones(count)
     return _check_sample_weight(sample_weight, np.empty((count, 0)), dtype=np.float64, ensure_non_negative=True)
+
+
+def checked_class_weights(class_weight: Any, classes: np.ndarray, y: np.ndarray) -> np.ndarray:
+    if class_weight is None:
+        return np.ones(len(classes))
+    weights = compute_class_weight(class_weight, classes=classes, y=y)
+    if not (np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError(f"class_weight must hold finite numbers >= 0, not {class_weight}")
+    return weights
+
+
+def as_public_sparse(matrix: Any) -> Any:
+    """In the SciPy interface that scikit-learn is set to return."""
+    return (sparse.csr_array if get_config().get("sparse_interface") == "sparray" else sparse.csr_matrix)(matrix)
 
 
 def encoded_labels(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

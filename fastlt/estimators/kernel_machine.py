@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 from scipy import sparse
-from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils._param_validation import Interval, StrOptions
@@ -19,7 +18,7 @@ from fastlt.backends import select_backend
 from fastlt.backends.cpu.survey import variance
 from fastlt.backends.dual import DualProblems
 from fastlt.backends.interface import Expansion, Groups, KernelOverflowError, Matrix
-from fastlt.estimators.conventions import BACKEND_CONSTRAINTS, checked_rows, checked_sample
+from fastlt.estimators.conventions import BACKEND_CONSTRAINTS, as_public_sparse, checked_rows, checked_sample
 from fastlt.formulas.kernels import KERNEL_NAMES, Kernel
 from fastlt.inputs import as_matrix, make_kernel
 from fastlt.solvers.dual import DualSolution, Options, solve_dual
@@ -74,11 +73,6 @@ class Evaluator:
                 kernel, self.vectors, self._coefficients.T, precision, self._groups
             )
         return self._expansions[key]
-
-
-def as_public_sparse(matrix: Any) -> Any:
-    """In the SciPy interface that scikit-learn is set to return."""
-    return (sparse.csr_array if get_config().get("sparse_interface") == "sparray" else sparse.csr_matrix)(matrix)
 
 
 class KernelMachine(BaseEstimator):

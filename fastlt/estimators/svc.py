@@ -9,13 +9,13 @@ from sklearn.base import ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
-from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.metaestimators import available_if
 
 from fastlt.backends.dual import DualProblems
 from fastlt.backends.interface import Matrix
 from fastlt.estimators.conventions import (
     all_or_nothing,
+    checked_class_weights,
     checked_weights,
     encoded_labels,
     progress_bar,
@@ -77,7 +77,7 @@ class _KernelClassifier(ClassifierMixin, KernelMachine):
             f"A machine for each pair of {classes:,} classes",
             "If y is a quantity, use a regressor.",
         )
-        self.class_weight_ = self._class_weights(y)
+        self.class_weight_ = checked_class_weights(self.class_weight, self.classes_, y)
         weighted = weights * self.class_weight_[labels]
         if np.count_nonzero(np.bincount(labels, weighted)) < 2:
             raise ValueError("Fewer than two classes have rows whose sample_weight and class_weight are above zero")
@@ -105,14 +105,6 @@ class _KernelClassifier(ClassifierMixin, KernelMachine):
             np.concatenate([fit.excess for fit in fits]), np.concatenate([fit.steps for fit in fits])
         )
         return self
-
-    def _class_weights(self, y: np.ndarray) -> np.ndarray:
-        if self.class_weight is None:
-            return np.ones(len(self.classes_))
-        weights = compute_class_weight(self.class_weight, classes=self.classes_, y=y)
-        if not (np.isfinite(weights) & (weights >= 0)).all():
-            raise ValueError(f"class_weight must hold finite numbers >= 0, not {self.class_weight}")
-        return weights
 
     def _train(self, X: Matrix, labels: np.ndarray, merged: Merged, report: Report) -> Model:
         def solve(pairs: Sequence[Sides], limits: np.ndarray, stretch: tuple[float, float]) -> Any:
