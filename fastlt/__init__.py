@@ -10,6 +10,8 @@ _HOMES = {
     "Certificate": "fastlt.certificates.certificate",
     "Holdout": "fastlt.certificates.holdout",
     "KernelOperator": "fastlt.kernels",
+    "MLPClassifier": "fastlt.estimators.mlp",
+    "MLPRegressor": "fastlt.estimators.mlp",
     "SVC": "fastlt.estimators.svc",
     "bounds": "fastlt.bounds",
     "certify": "fastlt.certificates.certify",

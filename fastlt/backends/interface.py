@@ -1,4 +1,4 @@
-"""What every back end offers for kernel machines."""
+"""What every back end offers for kernel machines, and the way to its networks."""
 
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fastlt.backends.dual import DualProblems, DualState
+from fastlt.backends.network import NetworkBackend
 from fastlt.formulas.kernels import Kernel
 
 # Finite float32 or float64 rows: a C-ordered array, or CSR with sorted indices and no duplicates.
@@ -49,3 +50,5 @@ class Backend(Protocol):
         self, kernel: Kernel | None, X: Matrix, problems: DualProblems, precision: Any, scratch_bytes: float
     ) -> AbstractContextManager[DualState]:
         """The problems at their starting point. Without a kernel, X is the Gram matrix itself."""
+
+    def networks(self) -> NetworkBackend: ...

@@ -8,9 +8,11 @@ import numpy as np
 
 from fastlt.backends.cpu import products
 from fastlt.backends.cpu.dual_state import CpuDualState
+from fastlt.backends.cpu.network import CpuNetworks
 from fastlt.backends.cpu.team import Team, thread_count
 from fastlt.backends.dual import DualProblems, DualState
 from fastlt.backends.interface import Expansion, Groups, Matrix
+from fastlt.backends.network import NetworkBackend
 from fastlt.formulas.kernels import Kernel
 
 
@@ -36,3 +38,6 @@ class CpuBackend:
     ) -> Iterator[DualState]:
         with Team(self.n_jobs) as team:
             yield CpuDualState(kernel, X, problems, precision, scratch_bytes, team)
+
+    def networks(self) -> NetworkBackend:
+        return CpuNetworks(self.n_jobs)

@@ -1,0 +1,129 @@
+"""Element-wise passes over a block that a product has just left in the first-level cache."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from fastlt.backends.cpu.routines import Code, Double, Doubles, Int, Real, Reals, Variable, routine
+from fastlt.backends.tracing import F64, I32
+from fastlt.formulas.layers import activate
+from fastlt.formulas.noise import dropout_factor
+from fastlt.formulas.optimisers import MOMENTS, Optimiser, running_mean, update
+
+# Places in `settings`, the numbers that routines read at run time so that their code does not depend on them.
+ACTIVATION_PARAMETER, SEED, DROP_THRESHOLD, DROP_BOOST, ALPHA = range(5)
+OPTIMISER = 5  # then the numeric fields of an Optimiser
+RATE, AVERAGE_SHARE, GRADIENT_SCALE, BATCH_LOSS, N_SETTINGS = range(OPTIMISER + 4, OPTIMISER + 9)  # new at each step
+
+
+def cells(code: Code, rows: Any, columns: Any) -> Iterator[tuple[Any, Any]]:
+    """The row and first column of each vector in a block."""
+    for row in code.range(0, rows):
+        for column in code.range(0, columns, code.lanes):
+            yield row, column
+
+
+def keeps_slopes(activation: str, dropout: bool) -> bool:
+    return dropout or activation not in ("identity", "relu")
+
+
+def read_word(settings: Doubles, place: int) -> Any:
+    return settings.code.integer(settings[place]).cast(I32)
+
+
+def read_optimiser(settings: Doubles, name: str) -> Optimiser:
+    return Optimiser(name, *(settings.code.full(settings[OPTIMISER + field]) for field in range(4)))
+
+
+@routine
+def activate_block(
+    code: Code, values: Reals, pitch: Int, rows: Int, columns: Int, parameter: Real, *, name: str
+) -> None:
+    for row, column in cells(code, rows, columns):
+        place = row * pitch + column
+        values.store(place, activate(name, parameter, values.load(place))[0])
+
+
+@routine
+def activate_for_training(
+    code: Code,
+    values: Reals,
+    slopes: Reals,
+    pitch: Int,
+    rows: Int,
+    columns: Int,
+    settings: Doubles,
+    layer: Int,
+    first_visit: Int,
+    first_unit: Int,
+    *,
+    name: str,
+    dropout: bool,
+) -> None:
+    """Also keeps the derivative, if the backward pass cannot tell it from the value."""
+    parameter, boost = code.full(settings[ACTIVATION_PARAMETER]), code.full(settings[DROP_BOOST])
+    seed, threshold = read_word(settings, SEED), read_word(settings, DROP_THRESHOLD)
+    for row, column in cells(code, rows, columns):
+        place = row * pitch + column
+        value, slope = activate(name, parameter, values.load(place))
+        if dropout:
+            units = code.lane_numbers().cast(I32) + (first_unit + column)
+            factor = dropout_factor(seed, layer.cast(I32), (first_visit + row).cast(I32), units, threshold, boost)
+            value, slope = value * factor, slope * factor
+        values.store(place, value)
+        if keeps_slopes(name, dropout):
+            slopes.store(place, slope)
+
+
+@routine
+def apply_slopes(code: Code, deltas: Reals, slopes: Reals, pitch: Int, rows: Int, columns: Int, *, name: str) -> None:
+    """Multiply by the stored `slopes`; or, given the `name` of an activation that kept none, by those at its values."""
+    for row, column in cells(code, rows, columns):
+        place = row * pitch + column
+        slope = activate(name, 0, slopes.load(place))[1] if name else slopes.load(place)
+        deltas.store(place, deltas.load(place) * slope)
+
+
+@routine
+def add_up(code: Code, out: Reals, terms: Reals, term_step: Int, n_terms: Int, count: Int) -> None:
+    """The sum of arrays that lie `term_step` apart, each of whole vectors."""
+    for place in code.range(0, count, code.lanes):
+        total = Variable(terms.load(place))
+        for term in code.range(1, n_terms):
+            total.value = total.value + terms.load(term * term_step + place)
+        out.store(place, total.value)
+
+
+@routine
+def update_block(
+    code: Code,
+    weights: Reals,
+    slot_step: Int,
+    gradients: Reals,
+    pitch: Int,
+    rows: Int,
+    columns: Int,
+    settings: Doubles,
+    penalised: Double,
+    penalty: Doubles,
+    *,
+    name: str,
+    average: bool,
+) -> None:
+    """One step, from the gradient of the summed loss. Adds the block's L2 term before the step to `penalty`.
+
+    The other slots follow the weights, `slot_step` apart. Padding has no gradient, so it stays zero.
+    """
+    optimiser, alpha = read_optimiser(settings, name), settings[ALPHA] * penalised
+    rate, share, scale = (code.full(settings[place]) for place in (RATE, AVERAGE_SHARE, GRADIENT_SCALE))
+    slots = [weights + slot * slot_step for slot in range(2 + MOMENTS[name])]
+    squares = Variable(code.full(0))
+    for row, column in cells(code, rows, columns):
+        place = row * pitch + column
+        weight, *moments = (slot.load(place) for slot in slots[:-1])
+        squares.value = squares.value + weight * weight
+        gradient = (gradients.load(place) + weight * alpha) * scale
+        weight, moments = update(optimiser, weight, gradient, moments, rate)
+        state = [weight, *moments, *([running_mean(slots[-1].load(place), weight, share)] if average else [])]
+        for slot, value in zip(slots, state, strict=False):
+            slot.store(place, value)
+    penalty[0] = penalty[0] + squares.value.fold().cast(F64) * alpha * 0.5
