@@ -8,13 +8,21 @@ __version__ = "0.1.0"
 # Each public name and the module that defines it, imported on first use so that a program pays only for what it calls.
 _HOMES = {
     "Certificate": "fastlt.certificates.certificate",
+    "Compression": "fastlt.certificates.compression",
+    "GaussianPosterior": "fastlt.estimators.gaussian_posterior",
+    "GibbsRisk": "fastlt.certificates.gibbs",
     "Holdout": "fastlt.certificates.holdout",
     "KernelOperator": "fastlt.kernels",
     "MLPClassifier": "fastlt.estimators.mlp",
     "MLPRegressor": "fastlt.estimators.mlp",
+    "MajorityVote": "fastlt.estimators.vote",
+    "Margin": "fastlt.certificates.margin",
+    "PacBayes": "fastlt.certificates.pac_bayes",
     "SVC": "fastlt.estimators.svc",
+    "Stability": "fastlt.certificates.stability",
     "bounds": "fastlt.bounds",
     "certify": "fastlt.certificates.certify",
+    "gibbs_risk": "fastlt.certificates.gibbs",
     "gram": "fastlt.kernels",
     "kernel_matmul": "fastlt.kernels",
 }

@@ -16,6 +16,7 @@ _PREDICTORS = {
 }
 _ALWAYS_ASSUMED = (
     "the rows are independent draws from one distribution, and new data comes from the same one",
+    "each prediction depends on its own row alone",
     "no setting was tuned on these rows, and this is not the best of several certificates",
     "the model is not refitted or changed afterwards",
 )
@@ -61,9 +62,9 @@ class Certificate:
     evidence : str
         What was measured, in words.
     assumptions : tuple of str
-        What this method cannot check, beyond what every certificate assumes.
-    training_rows : ndarray of int
-        The positions in X of the rows that `model` was fitted on, in the order in which it saw them.
+        What the proof needs and the library cannot check.
+    training_rows, sample_rows : ndarray of int
+        The positions in X of the rows that `model` was fitted on, in the order in which it saw them, and of the n rows.
     """
 
     risk_bound: float = field(init=False)
@@ -80,15 +81,17 @@ class Certificate:
     evidence: str = field(repr=False)
     assumptions: tuple[str, ...] = field(default=(), repr=False)
     training_rows: np.ndarray = field(repr=False)
+    sample_rows: np.ndarray = field(repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "risk_bound", self.steps[-1]["value"])
+        object.__setattr__(self, "assumptions", tuple(dict.fromkeys((*_ALWAYS_ASSUMED, *self.assumptions))))
 
     def to_dict(self) -> dict[str, Any]:
-        """Return everything but the model, as values that `json.dumps` accepts."""
-        record = {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.name != "model"}
-        lists = {name: list(record[name]) for name in ("steps", "assumptions")}
-        return copy.deepcopy(record | lists) | {"training_rows": self.training_rows.tolist()}
+        """Return everything but the model and the row positions, as values that `json.dumps` accepts."""
+        bulky = ("model", "training_rows", "sample_rows")
+        record = {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.name not in bulky}
+        return copy.deepcopy(record | {"steps": list(self.steps), "assumptions": list(self.assumptions)})
 
     def __str__(self) -> str:
         quantity = "error rate" if self.loss == "0-1" else "mean squared error"
@@ -102,6 +105,6 @@ class Certificate:
             f"Delta is {self.delta:g}: "
             + ", ".join(f"{share:.3g} for {purpose}" for purpose, share in self.delta_parts.items())
             + ".",
-            "It assumes, and cannot check, that " + "; that ".join(_ALWAYS_ASSUMED + self.assumptions) + ".",
+            "It assumes, and cannot check, that " + "; that ".join(self.assumptions) + ".",
         ]
         return "\n".join(textwrap.fill(paragraph, 100) for paragraph in paragraphs)

@@ -8,11 +8,17 @@ from sklearn.base import is_classifier, is_regressor
 from sklearn.frozen import FrozenEstimator
 
 from fastlt.certificates.certificate import Certificate
-from fastlt.certificates.holdout import Holdout
+from fastlt.certificates.compression import Compression
+from fastlt.certificates.holdout import Holdout, balanced_fraction
+from fastlt.certificates.margin import Margin
 from fastlt.certificates.method import Method
-from fastlt.certificates.sample import Sample, check_option, nested_estimators, seeded_clone
+from fastlt.certificates.pac_bayes import PacBayes
+from fastlt.certificates.stability import Stability
+from fastlt.estimators.sample import Sample, check_option, is_frozen, nested_estimators, seeded_clone
 
-_METHODS: dict[str, Method] = {method.name: method for method in (Holdout(),)}
+_METHODS: dict[str, Method] = {
+    method.name: method for method in (Holdout(), Compression(), PacBayes(), Margin(), Stability())
+}
 
 
 def certify(
@@ -28,8 +34,9 @@ def certify(
     X, y
         Independent rows from the distribution that the model will meet, in any form that `estimator` accepts.
     method : str or method object
-        "holdout". A name is short for an object with default options, such as `Holdout(fraction=0.2)`.
-        "auto" chooses from the estimator's settings, before looking at the data.
+        "holdout", "compression", "pac-bayes", "margin" or "stability". Each is short for an object with default
+        options: `Holdout`, `Compression`, `PacBayes`, `Margin`, `Stability`. "auto" is a hold-out, which is nearly
+        always the tightest, with a fraction chosen from the number of rows alone.
     delta : float
         The probability with which the bound may be wrong.
     random_state : int, Generator, RandomState or None
@@ -43,8 +50,8 @@ def certify(
     check_option("delta", delta, below=1)
     if not hasattr(estimator, "__sklearn_tags__") or not (is_classifier(estimator) or is_regressor(estimator)):
         raise ValueError(f"estimator must be a scikit-learn classifier or regressor; got {estimator!r}")
-    chosen = _choose(method, estimator)
     sample = Sample.checked(estimator, X, y)
+    chosen = _choose(method, estimator, len(sample))
     rng = np.random.default_rng(random_state)
     certificate = chosen.certify(seeded_clone(estimator, rng), sample, float(delta), rng)
     if any(isinstance(part, FrozenEstimator) for part in nested_estimators(estimator)):
@@ -53,13 +60,17 @@ def certify(
     return certificate
 
 
-def _choose(method: str | Method, estimator: Any) -> Method:
+def _choose(method: str | Method, estimator: Any, n: int) -> Method:
     if not isinstance(method, Method):
         if not isinstance(method, str) or method not in ("auto", *_METHODS):
             raise ValueError(f"method must be one of {['auto', *_METHODS]} or a method object; got {method!r}")
-        method = _METHODS["holdout" if method == "auto" else method]
+        method = _METHODS.get(method) or Holdout(None if is_frozen(estimator) else balanced_fraction(n))
     if objection := method.objection(estimator):
         valid = [name for name, other in _METHODS.items() if other.objection(estimator) is None]
-        advice = f" Valid with their default options: {', '.join(valid)}." if valid else ""
+        advice = (
+            f" Valid with their default options: {', '.join(valid)}."
+            if valid
+            else " Holdout(loss_max=...) certifies any regressor."
+        )
         raise ValueError(f"The {method.name} method cannot certify this estimator: {objection}.{advice}")
     return method

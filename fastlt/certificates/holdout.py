@@ -9,8 +9,8 @@ from sklearn.utils import check_array
 
 from fastlt import bounds
 from fastlt.certificates.certificate import Certificate, Step, apply
-from fastlt.certificates.method import Method
-from fastlt.certificates.sample import Sample, check_option, is_frozen, mistakes, predictions, takes_gram_matrix
+from fastlt.certificates.method import Method, predictor_kind
+from fastlt.estimators.sample import Sample, check_option, is_frozen, mistakes, predictions, takes_gram_matrix
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Holdout(Method):
     def certify(self, estimator: Any, sample: Sample, delta: float, rng: np.random.Generator) -> Certificate:
         assumptions: tuple[str, ...] = ()
         if is_frozen(estimator):
-            training_rows, held_out = np.arange(0), sample
+            training_rows, held_out_rows, held_out = np.arange(0), np.arange(len(sample)), sample
         else:
             training_rows, held_out_rows = sample.split(self.fraction or 0.2, rng)
             training, held_out = sample[training_rows], sample[held_out_rows]
@@ -75,6 +75,7 @@ class Holdout(Method):
             )
         return Certificate(
             model=estimator,
+            predictor=predictor_kind(estimator),
             loss="0-1" if self.loss_max is None else "squared",
             method=self.name,
             theorem=theorem,
@@ -86,7 +87,16 @@ class Holdout(Method):
             evidence=evidence,
             assumptions=assumptions,
             training_rows=training_rows,
+            sample_rows=held_out_rows,
         )
+
+
+def balanced_fraction(n: int) -> float:
+    """Return the share to hold out at which the rows lost to training cost about what they save in the bound.
+
+    It balances a risk near 0.03 that falls as (training rows)^-0.4 against a deviation of sqrt(risk / held-out rows).
+    """
+    return min(0.5, 6.5 / (6.5 + n ** (1 / 3)))
 
 
 def _keep_columns(part: Sample, training_rows: np.ndarray, n: int) -> Sample:

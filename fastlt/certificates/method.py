@@ -1,12 +1,12 @@
 """What a certification method is."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from fastlt.certificates.certificate import Certificate
-from fastlt.certificates.sample import Sample
+from fastlt.estimators.sample import Sample, last_step, thawed
 
 
 class Method(ABC):
@@ -21,3 +21,9 @@ class Method(ABC):
     @abstractmethod
     def certify(self, estimator: Any, sample: Sample, delta: float, rng: np.random.Generator) -> Certificate:
         """Fit `estimator`, a seeded clone to which there is no objection, and bound its risk."""
+
+
+def predictor_kind(estimator: Any) -> Literal["model", "vote", "gibbs"]:
+    """Say what `predict` does. An estimator that votes or draws at random declares it in `predictor_kind`."""
+    final = last_step(thawed(estimator))
+    return getattr(final, "predictor_kind", "model") if final is estimator else predictor_kind(final)

@@ -37,6 +37,7 @@ def test_bound_is_the_binomial_tail_of_the_shipped_models_errors():
     assert not hasattr(estimator, "support_")
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.DataConversionWarning")
 @pytest.mark.parametrize(
     "rows, labels",
     [

@@ -1,4 +1,4 @@
-"""The rows given to `certify`, and fitting on part of them."""
+"""Labelled rows for any scikit-learn estimator, and fitting on part of them."""
 
 import math
 from collections.abc import Iterator
@@ -25,8 +25,8 @@ class Sample:
     @classmethod
     def checked(cls, estimator: Any, X: Any, y: Any) -> "Sample":
         if y is None:
-            raise ValueError("y is None: a risk needs labelled rows")
-        y = column_or_1d(y)
+            raise ValueError("this requires y to be passed, but the target y is None")
+        y = column_or_1d(y, warn=True)
         X, y = indexable(X, y)
         if len(y) == 0:
             raise ValueError("X and y have no rows")
@@ -44,6 +44,15 @@ class Sample:
 
     def __getitem__(self, rows: np.ndarray) -> "Sample":
         return Sample(_safe_indexing(self.X, rows), self.y[rows])
+
+    def transformed(self, estimator: Any) -> "Sample":
+        """Return the rows as the last step of a pipeline receives them. The earlier steps must be fitted."""
+        if not isinstance(estimator, Pipeline):
+            return self
+        X = self.X
+        for _, step in estimator.steps[:-1]:
+            X = X if step in (None, "passthrough") else step.transform(X)
+        return Sample(X, self.y).transformed(estimator[-1])
 
     def split(self, fraction: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Return the positions of the rest and of a uniformly random `fraction` of the rows, both in random order.
@@ -82,6 +91,16 @@ def is_frozen(estimator: Any) -> bool:
     if isinstance(estimator, Pipeline):
         return all(step in (None, "passthrough") or is_frozen(step) for _, step in estimator.steps)
     return isinstance(estimator, FrozenEstimator)
+
+
+def thawed(estimator: Any) -> Any:
+    """Return the estimator inside any number of `FrozenEstimator` wrappers."""
+    return thawed(estimator.estimator) if isinstance(estimator, FrozenEstimator) else estimator
+
+
+def last_step(estimator: Any) -> Any:
+    """Return the estimator that ends a pipeline, however nested, or the estimator itself."""
+    return last_step(estimator[-1]) if isinstance(estimator, Pipeline) else estimator
 
 
 def takes_gram_matrix(estimator: Any) -> bool:

@@ -1,0 +1,54 @@
+"""The empirical risk of a randomised predictor."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
+
+from fastlt.estimators.gaussian_posterior import GaussianPosterior
+from fastlt.estimators.sample import Sample, check_option, last_step, thawed
+from fastlt.estimators.vote import MajorityVote, member_mistakes
+
+
+@dataclass(frozen=True)
+class GibbsRisk:
+    """The mean 0-1 loss, on the rows given, of a fresh random predictor for each row.
+
+    If `exact`, `upper` equals `risk`. Otherwise `risk` is a Monte-Carlo estimate, and the exact value is at most
+    `upper` with probability 1 - delta. Neither is a bound on the risk on new data.
+    """
+
+    risk: float
+    upper: float
+    exact: bool
+
+
+def gibbs_risk(
+    model: Any, X: Any, y: Any, delta: float = 0.05, n_passes: int = 10, random_state: Any = None
+) -> GibbsRisk:
+    """Return the empirical Gibbs risk of a fitted `MajorityVote` or `GaussianPosterior`, alone or ending a pipeline.
+
+    `delta`, `n_passes` and `random_state` govern the Monte-Carlo estimate where no closed form exists.
+    """
+    check_option("delta", delta, below=1)
+    if not isinstance(n_passes, Integral) or n_passes < 1:
+        raise ValueError(f"n_passes must be a whole number of at least 1; got {n_passes!r}")
+    model = thawed(model)
+    sample = Sample.checked(model, X, y)
+    while isinstance(model, Pipeline):
+        model, sample = thawed(last_step(model)), sample.transformed(model)
+
+    if isinstance(model, MajorityVote):
+        check_is_fitted(model)
+        return _exact(member_mistakes(model.estimators_, sample) @ model.weights_)
+    if isinstance(model, GaussianPosterior):
+        return _exact(model.error_probabilities(sample.X, sample.y))
+    raise ValueError(f"{type(model).__name__} is not a distribution over predictors, so it has no Gibbs risk")
+
+
+def _exact(error_probabilities: np.ndarray) -> GibbsRisk:
+    risk = min(float(error_probabilities.mean()), 1.0)
+    return GibbsRisk(risk, risk, exact=True)
