@@ -203,3 +203,21 @@ BAD_CALLS = {
 def test_bad_input_names_its_cause(message):
     with pytest.raises(ValueError, match=message):
         BAD_CALLS[message]()
+
+
+GRIDS = {"pixels": (0, 1 / 255), "centred_pixels": (-1, 2 / 255), "integers_far_away": (1e4, 1)}
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "matern12", "poly"])
+@pytest.mark.parametrize("grid", GRIDS)
+@pytest.mark.parametrize("d", [32, 67])
+def test_data_on_a_grid_and_rows_off_it(grid, kernel, d):
+    (origin, step), rng = GRIDS[grid], np.random.default_rng(0)
+    Z = (origin + step * rng.integers(256, size=(300, d))).astype(np.float32)
+    X = Z[:40].copy()
+    X[3, 5] += 0.3 * step
+    X[7, -1] = origin + 256 * step
+    X[9, 0] = origin - step
+    gamma = 1 / (d * (Z.var() if kernel != "poly" else np.mean(Z**2)))
+    check_products(X, Z, np.float32, kernel=kernel, gamma=float(gamma))
+    check_products(sparse.csr_array(X), sparse.csr_array(Z), np.float32, kernel=kernel, gamma=float(gamma))

@@ -14,7 +14,11 @@ from fastlt.backends.dual import GROUPS
 
 PADDING = 16  # each group of a working set is padded to a multiple of this, a whole number of vectors
 _LOOK_UP_ROWS = 4096
-_BUCKETS_PER_PICK = 4
+_BUCKETS_PER_PICK = 3
+_REDUCTION = 0.2  # of the violation within a working set; solving it further is undone by the next one
+# Late rounds are Gauss-Seidel on the free variables, which overshooting speeds up. Scaling a working set's gradient by
+# less than 2 overshoots within the constraints, and still ascends.
+_OVER_RELAXATION, _RELAX_BELOW = 1.35, 1.5
 
 
 class Variables(NamedTuple):
@@ -36,7 +40,6 @@ class Rounds(NamedTuple):
     rounds: int
     size: int  # of a working set
     whole_size: int  # a problem up to this size is its own working set
-    reduction: float  # of the violation within a working set
     slack_weight: float  # negative for a free intercept
     slack: np.ndarray
     target: np.ndarray
@@ -148,7 +151,7 @@ def _ascend_problem(
     first, middle, last = active.bounds[GROUPS * p], active.bounds[GROUPS * p + 1], active.bounds[GROUPS * p + 2]
     groups = 2 if middle < last else 1
     whole = last - first <= plan.whole_size
-    capacity = (last - first if whole else 2 * plan.size) + 2 * PADDING
+    capacity = (last - first if whole else plan.size) + 2 * PADDING
     buckets = PADDING if whole else plan.size // groups // 4 * _BUCKETS_PER_PICK
     scores, winners = np.empty((GROUPS, 2, buckets)), np.empty((GROUPS, 2, buckets), np.int64)
     picks, members, index = np.empty(capacity, np.int64), np.empty(capacity, np.int64), np.empty(capacity, np.int64)
@@ -194,6 +197,7 @@ def _ascend_problem(
             newcomers[staying] = -1
 
         size, split, slack = 0, 0, -1
+        boost = 1.0 if whole or violation > _RELAX_BELOW else _OVER_RELAXATION
         for g in range(groups):
             # Gradients are taken from the middle of their range, so that float32 resolves the differences.
             centre = 0.5 * (plan.top[p, g] + plan.bottom[p, g])
@@ -202,7 +206,7 @@ def _ascend_problem(
                 v = picks[k]
                 if (v >= middle) == g:
                     members[size], index[size], chosen[v] = v, active.rows[v], False
-                    gradient[size], beta[size] = active.gradient[v] - centre, active.beta[v]
+                    gradient[size], beta[size] = boost * (active.gradient[v] - centre), active.beta[v]
                     low[size], high[size] = active.low[v], active.high[v]
                     size += 1
             slack = size if g == 0 and plan.slack_weight >= 0 else slack
@@ -210,7 +214,7 @@ def _ascend_problem(
                 members[size], index[size] = -1, active.rows[first]
                 gradient[size] = beta[size] = low[size] = high[size] = 0.0
                 if size == slack:
-                    gradient[size], beta[size] = -plan.slack_weight * plan.slack[p] - centre, plan.slack[p]
+                    gradient[size], beta[size] = boost * (-plan.slack_weight * plan.slack[p] - centre), plan.slack[p]
                     low[size], high[size] = -np.inf, np.inf
                 size += 1
             split = split if g else size
@@ -223,7 +227,7 @@ def _ascend_problem(
                 break
             if board[CANCELLED]:
                 break
-        target = 0.95 * plan.target[p] if whole else max(0.5 * plan.target[p], plan.reduction * violation)
+        target = 0.95 * plan.target[p] if whole else max(0.5 * plan.target[p], _REDUCTION * violation)
         allowed = min(plan.max_steps[p] - plan.steps[p], 20 * size + 1000)
         plan.steps[p] += call(
             plan.solve_pairs, block, split if groups == 2 else size, size, slack, plan.slack_weight, gradient, beta,

@@ -7,14 +7,18 @@ import numpy as np
 
 from fastlt.backends.cpu import pair_steps
 from fastlt.backends.cpu.dual_rounds import Products, Rounds, Variables, add_products, ascend
-from fastlt.backends.cpu.rows import Layout, Rows, as_bytes
+from fastlt.backends.cpu.grid import Grid
+from fastlt.backends.cpu.rows import Encoded, Layout, Rows, as_bytes
 from fastlt.backends.cpu.team import Team
 from fastlt.backends.cpu.tiles import Tiles, plan_look_ups, plan_tiles
 from fastlt.backends.dual import GROUPS, Ascent, DualProblems
 from fastlt.backends.interface import KernelOverflowError, Matrix
 from fastlt.formulas.kernels import Kernel
 
-T: Any = {"size": 512, "whole": 1024, "rounds": 4, "reduction": 0.1, "keep": 0.7, "slack": 0.0}
+_ROUNDS = 3  # a call; the solver may shrink between calls
+_WHOLE_SIZE = 1280  # up to here, one Gram block of the whole problem costs less than rounds of smaller ones
+_SIZE_RANGE = (128, 2048)
+_SHRINK_TO = 0.8  # or less of the variables, else copying them does not pay
 
 
 class CpuDualState:
@@ -22,25 +26,32 @@ class CpuDualState:
         self, kernel: Kernel | None, X: Matrix, problems: DualProblems, precision: Any, scratch_bytes: float, team: Team
     ) -> None:
         self._team, self._problems, self._scratch_bytes = team, problems, scratch_bytes
-        if kernel is None:
-            self._data = Rows(as_bytes(X))
-            self._plan_tiles = lambda precision: plan_look_ups(X, precision)
-        else:
-            layout = Layout(kernel, X, precision, repays_encoding=X.shape[0] >= 256)
-            encoded = layout.encode(X, team)
-            self._data = encoded.rows
-            self._plan_tiles = lambda precision: plan_tiles(layout, precision, encoded.dtype, encoded)
-        self._precision, self._tiles = precision, self._plan_tiles(precision)
+        self._kernel, self._X = kernel, X
+        self._encoded: tuple[Layout | Grid, Encoded] | None = None
+        self._precision, self._source = precision, self._source_in(precision)
         self._groups = 2 if (problems.bounds[1::GROUPS] < problems.bounds[2::GROUPS]).any() else 1
         # Each entry is a set that was shrunk, as it stood then, and the positions in it that stayed in play.
         self._set_aside: list[tuple[Variables, np.ndarray]] = []
         self._chosen = np.zeros(len(problems.rows), bool)
-        self._newcomers = np.empty((problems.count, T["size"] * 2 + 1), np.int64)
+        self._newcomers = np.empty((problems.count, _SIZE_RANGE[1] // 2 + 1), np.int64)
         self.move_to(problems.start, problems.linear)
         if problems.start.any():
             self._subtract(
-                self._tiles, self._active, np.arange(len(problems.rows)), problems.start, self._active.gradient
+                self._source, self._active, np.arange(len(problems.rows)), problems.start, self._active.gradient
             )
+
+    def _source_in(self, precision: Any) -> tuple[Tiles, Rows]:
+        """Where kernel values come from."""
+        kernel, X, team = self._kernel, self._X, self._team
+        if kernel is None:
+            return plan_look_ups(X, precision), Rows(as_bytes(X))
+        if self._encoded is None or isinstance(self._encoded[0], Grid):  # a grid serves float32 alone
+            uses = X.shape[0] if self._encoded is None else 0
+            self._encoded = Grid.fitted_to(kernel, X, precision, team) or Layout.fitted_to(
+                kernel, X, precision, team, uses
+            )
+        layout, encoded = self._encoded
+        return plan_tiles(layout, precision, encoded.dtype, encoded), encoded.rows
 
     def move_to(self, beta: np.ndarray, gradient: np.ndarray) -> None:
         problems = self._problems
@@ -51,7 +62,7 @@ class CpuDualState:
         return self._active.beta.copy(), self._active.gradient.copy()
 
     def promote(self) -> None:
-        self._precision, self._tiles = np.float64, self._plan_tiles(np.float64)
+        self._precision, self._source = np.float64, self._source_in(np.float64)
 
     def _play(self, variables: Variables) -> None:
         self._active = variables
@@ -59,17 +70,20 @@ class CpuDualState:
 
     def ascend(self, target: np.ndarray, max_steps: np.ndarray) -> Ascent:
         count, weight = self._problems.count, self._problems.intercept_weight
-        affordable = max(128, math.isqrt(int(min(self._scratch_bytes, 1e12)) // self._tiles.itemsize) // 64 * 64)
-        size, whole_size = min(T["size"], affordable), min(T["whole"], affordable)
+        affordable = math.isqrt(int(min(self._scratch_bytes, 1e12)) // self._source[0].itemsize)
+        # A round costs size**2 for the block and size * n for the update, and larger sets need fewer rounds.
+        wanted = min(affordable, int(6 * math.sqrt(len(self._problems.rows) / count)), _SIZE_RANGE[1])
+        size = max(_SIZE_RANGE[0], wanted // 64 * 64)
+        whole_size = max(size, min(affordable, max(_WHOLE_SIZE, size * 3 // 2)))
         ascent = Ascent(np.full((count, GROUPS), -np.inf), np.full((count, GROUPS), np.inf), np.zeros(count, np.int64))
         plan = Rounds(
             pair_steps.bucket_extremes(np.float64), pair_steps.solve_pairs(self._precision, groups=self._groups),
-            T["rounds"], size, whole_size, T["reduction"], -1.0 if weight is None else weight, self._slack, target,
-            max_steps, self._newcomers, *ascent,
+            _ROUNDS, size, whole_size, -1.0 if weight is None else weight, self._slack, target, max_steps,
+            self._newcomers, *ascent,
         )  # fmt: skip
         variables = len(self._active.rows)
-        work = plan.rounds * variables * min(size, variables) * self._tiles.pair_work
-        self._team.run(ascend, self._tiles, self._data, self._active, plan, self._chosen, work=work)
+        work = plan.rounds * variables * min(size, variables) * self._source[0].pair_work
+        self._team.run(ascend, *self._source, self._active, plan, self._chosen, work=work)
         if np.isnan(ascent.top).any():
             raise KernelOverflowError
         return ascent
@@ -86,9 +100,8 @@ class CpuDualState:
         active = self._active
         if len(active.rows) <= 256 * self._problems.count:
             return
-        margin = T["slack"] * np.clip(ascent.top - ascent.bottom, 0, 1e300)
-        kept = self._near_extremes(ascent.bottom - margin, ascent.top + margin)
-        if len(kept) <= T["keep"] * len(active.rows):
+        kept = self._near_extremes(ascent.bottom, ascent.top)  # those that some pair step could move
+        if len(kept) <= _SHRINK_TO * len(active.rows):
             self._set_aside.append((active, kept))
             self._play(Variables(np.searchsorted(kept, active.bounds), *(array[kept] for array in active[1:])))
 
@@ -102,7 +115,7 @@ class CpuDualState:
             larger.beta[kept], larger.gradient[kept] = active.beta, active.gradient
             stale = np.delete(np.arange(len(larger.rows)), kept)
             gradient = larger.gradient[stale]
-            self._subtract(self._tiles, larger, stale, change, gradient)
+            self._subtract(self._source, larger, stale, change, gradient)
             larger.gradient[stale] = gradient
             self._play(larger)
         return True
@@ -111,7 +124,7 @@ class CpuDualState:
         active = self._active
         near = self._near_extremes(ascent.top - depth[:, None], ascent.bottom + depth[:, None])
         exact = self._problems.linear[near]
-        self._subtract(self._plan_tiles(np.float64), active, near, active.beta, exact)
+        self._subtract(self._source_in(np.float64), active, near, active.beta, exact)
         corrections = np.zeros(self._problems.count)
         owners = np.searchsorted(active.bounds[GROUPS::GROUPS], near, side="right")
         np.maximum.at(corrections, owners, abs(exact - active.gradient[near]))
@@ -119,7 +132,7 @@ class CpuDualState:
         return corrections
 
     def _subtract(
-        self, tiles: Tiles, variables: Variables, which: np.ndarray, weights: np.ndarray, out: np.ndarray
+        self, source: tuple[Tiles, Rows], variables: Variables, which: np.ndarray, weights: np.ndarray, out: np.ndarray
     ) -> None:
         """out -= (K @ weights)[which], problem by problem."""
         support, bounds = np.flatnonzero(weights != 0), variables.bounds[::GROUPS]
@@ -127,5 +140,5 @@ class CpuDualState:
         job = Products(
             row_bounds, variables.rows[which], column_bounds, variables.rows[support], -weights[support], out
         )
-        work = float(np.diff(row_bounds) @ np.diff(column_bounds)) * tiles.pair_work
-        self._team.run(add_products, tiles, self._data, job, work=work)
+        work = float(np.diff(row_bounds) @ np.diff(column_bounds)) * source[0].pair_work
+        self._team.run(add_products, *source, job, work=work)

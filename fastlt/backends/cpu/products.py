@@ -1,13 +1,14 @@
 """Gram matrices and K @ V on the CPU, a bounded block of rows and of packed columns at a time."""
 
 from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from fastlt.backends.cpu import tile_epilogues
 from fastlt.backends.cpu.compiling import compiled
+from fastlt.backends.cpu.grid import Grid
 from fastlt.backends.cpu.microkernel import TILE_VECTORS
 from fastlt.backends.cpu.routines import aligned_empty, call
 from fastlt.backends.cpu.rows import Encoded, Layout
@@ -26,11 +27,9 @@ _MIRROR_ABOVE = 200  # operations for a kernel value, from which copying it cost
 _NO_GROUPS = np.empty((0, 0), np.int64)
 
 
-def _row_blocks(layout: Layout, X: Matrix, team: Team) -> Iterator[tuple[int, Encoded]]:
+def _row_blocks(layout: Layout | Grid, X: Matrix, team: Team) -> Iterator[tuple[int, Encoded]]:
     count = X.shape[0]
-    stays_sparse = sparse.issparse(X) and layout.head is not None and not layout.centre.any()
-    entries = X.nnz if stays_sparse else count * X.shape[1]
-    height = -(-count // (1 + entries // _ROW_BLOCK_ENTRIES)) if layout.copies(X) else count
+    height = -(-count // (1 + layout.copied_entries(X) // _ROW_BLOCK_ENTRIES))
     for first in range(0, count, height):
         yield first, layout.encode(X if height == count else X[first : first + height], team)
 
@@ -60,8 +59,7 @@ def gram(kernel: Kernel, X: Matrix, Z: Matrix | None, precision: Any, team: Team
     symmetric, Z = Z is None, X if Z is None else Z
     n, m = X.shape[0], Z.shape[0]
     out = np.empty((n, m), precision)
-    layout = Layout(kernel, Z, precision, repays_encoding=min(n, m) >= 256)
-    columns = layout.encode(Z, team)
+    layout, columns = Layout.fitted_to(kernel, Z, precision, team, min(n, m))
     mirrored = False
     for i, rows in [(0, columns)] if symmetric else _row_blocks(layout, X, team):
         tiles = plan_tiles(layout, precision, rows.dtype, columns)
@@ -82,12 +80,21 @@ class CpuExpansion:
     """X -> K(X, Z) @ V. From its second call on it keeps Z's panels, so that a single row is cheap to predict."""
 
     def __init__(
-        self, kernel: Kernel, Z: Matrix, V: np.ndarray, precision: Any, groups: Groups | None, n_jobs: int | None
+        self,
+        kernel: Kernel,
+        Z: Matrix,
+        V: np.ndarray,
+        precision: Any,
+        groups: Groups | None,
+        n_jobs: int | None,
+        *,
+        try_grid: bool = True,
     ) -> None:
         self._precision, self._n_jobs = precision, n_jobs
-        self._layout = Layout(kernel, Z, precision, repays_encoding=Z.shape[0] >= 256)
         with Team(n_jobs) as team:
-            self._columns = self._layout.encode(Z, team)
+            gridded = Grid.fitted_to(kernel, Z, precision, team) if try_grid else None
+            self._layout, self._columns = gridded or Layout.fitted_to(kernel, Z, precision, team, Z.shape[0])
+        self._off_grid = cache(partial(CpuExpansion, kernel, Z, V, precision, groups, n_jobs, try_grid=False))
         self._panels: list[tuple[int, Panels]] = []
         self._called = False
 
@@ -126,6 +133,8 @@ class CpuExpansion:
                         out[i:].ctypes.data, self._outputs, -1, weights, self._weights.shape[1], weigh_many, groups
                     )
                     _sweep(team, tiles, rows, self._columns, panels, sink)
+                if isinstance(self._layout, Grid) and len(missed := i + np.flatnonzero(np.isnan(rows.rows.norms))):
+                    out[missed] = self._off_grid()(X[missed])
         if not np.isfinite(out).all():
             raise KernelOverflowError
         return out

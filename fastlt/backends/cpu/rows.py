@@ -9,10 +9,11 @@ from fastlt.backends.conditioning import cancels_often, column_medians, sample_r
 from fastlt.backends.cpu.compiling import as_input, compiled
 from fastlt.backends.cpu.tasks import tasks
 from fastlt.backends.cpu.team import Team
+from fastlt.backends.cpu.vectors import AVX512
 from fastlt.backends.interface import Matrix
 from fastlt.formulas.kernels import ABSOLUTE, DOT, SQUARED, Kernel
 
-_SPARSE_BELOW = 0.3  # a sparse step loads a vector for each multiplication, so it runs at under half the dense rate
+_DENSIFY_FROM = 0.3  # the density at which a dense copy is about as large as the CSR matrix
 _MAX_HEAD = 1024
 _HEAD_FREQUENCY = 1 / 64  # rarer features cost less through an index than as mostly empty vectors
 _SLOTS = 1 << 14
@@ -34,11 +35,16 @@ class Encoded(NamedTuple):
     rows: Rows
     dtype: str
     count: int  # type: ignore[assignment]
-    entries_per_row: float
+    entries_per_row: float  # as dense features of the same cost
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
     return as_input(array).reshape(-1).view(np.uint8)
+
+
+def sparse_cost(features: int) -> float:
+    """Of an entry, in dense features: it loads a vector for each multiplication, from L2 once a panel outgrows L1."""
+    return 3.3 if features <= 128 or not AVX512 else 5.0
 
 
 class Layout:
@@ -48,13 +54,13 @@ class Layout:
     Sparse rows are split: features in the head are multiplied with dense panels, and the tail goes through an index.
     """
 
-    def __init__(self, kernel: Kernel, Z: Matrix, precision: Any, *, repays_encoding: bool = True) -> None:
+    def __init__(self, kernel: Kernel, Z: Matrix, precision: Any, uses: int) -> None:
         self.kernel = kernel
         count, self.features = Z.shape
         self.expanded = kernel.measure != DOT
         self.head: np.ndarray | None = None
         self.centre = _NO_FLOATS
-        if sparse.issparse(Z) and Z.nnz < _SPARSE_BELOW * count * self.features:
+        if sparse.issparse(Z) and Z.nnz < _DENSIFY_FROM * count * self.features:
             self._choose_head(sample_rows(Z, 1024).indices, min(count, 1024))
             return
         sample = sample_rows(Z)
@@ -63,10 +69,10 @@ class Layout:
         centred = sample - centre
         cancels = kernel.measure == SQUARED and cancels_often(kernel, centred, precision)
         if (
-            repays_encoding
+            uses >= 256
             and not cancels
             and self.features >= 24
-            and np.count_nonzero(centred) < _SPARSE_BELOW * centred.size
+            and np.count_nonzero(centred) * sparse_cost(self.features) < centred.size
         ):
             self._choose_head(centred.nonzero()[1], len(centred))
         elif cancels or kernel.measure == ABSOLUTE:
@@ -74,6 +80,12 @@ class Layout:
             if Z.dtype.itemsize <= np.dtype(precision).itemsize:  # differences are exact, and centring would round
                 centre[:] = 0
         self.centre = as_input(centre)
+
+    @classmethod
+    def fitted_to(cls, kernel: Kernel, Z: Matrix, precision: Any, team: Team, uses: int) -> "tuple[Layout, Encoded]":
+        """The layout, and Z in it. `uses` is how often a row will be multiplied, which must repay encoding it."""
+        layout = cls(kernel, Z, precision, uses)
+        return layout, layout.encode(Z, team)
 
     def _choose_head(self, sampled_features: np.ndarray, sampled_rows: int) -> None:
         head = np.arange(min(self.features, _MAX_HEAD))
@@ -92,9 +104,11 @@ class Layout:
         """Rows of a packed panel."""
         return self.features if self.head is None else len(self.head) - 1
 
-    def copies(self, X: Matrix) -> bool:
-        """Whether `encode` needs memory in proportion to X."""
-        return self.head is not None or sparse.issparse(X)
+    def copied_entries(self, X: Matrix) -> int:
+        """How many numbers `encode` may have to allocate."""
+        if sparse.issparse(X) and self.head is not None and not self.centre.any():
+            return X.nnz
+        return X.shape[0] * X.shape[1] if self.head is not None or sparse.issparse(X) else 0
 
     def encode(self, X: Matrix, team: Team) -> Encoded:
         count, shifted = X.shape[0], bool(self.centre.any())
@@ -117,7 +131,7 @@ class Layout:
         head = (self.head, self._slots, self.kernel.measure == ABSOLUTE)
         team.run(_encode, source_rows, head, (values, keys, head_ends, norms), work=200.0 * len(source))
         rows = Rows(as_bytes(values), starts, as_input(head_ends), as_input(keys), as_input(norms))
-        return Encoded(rows, values.dtype.name, count, 2 * len(values) / max(count, 1))
+        return Encoded(rows, values.dtype.name, count, sparse_cost(self.features) * len(values) / count)
 
 
 @tasks

@@ -122,7 +122,7 @@ def _sweep_rows(
                 call(
                     tiles.product, gathered + r * stride * size, stride, count, strip_terms, rows.starts,
                     rows.head_ends, rows.keys, strip_index, address(panels.values, j * depth * size), depth, width,
-                    address(panels.terms, j * size), tiles.factor, tile, pitch,
+                    address(panels.terms, j * size), tiles.factor, tiles.shift, tile, pitch,
                 )  # fmt: skip
                 if tiles.add_tails:
                     call(

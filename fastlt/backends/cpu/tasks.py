@@ -89,7 +89,7 @@ def _drain(code: Code, board: Pointer, thread: Any) -> None:
     for turn in code.range(0, threads):
         share = (thread + turn) % threads
         unclaimed = board + UNCLAIMED + share * LINE
-        for _ in code.repeat_while(lambda: _read(unclaimed) > 0):  # noqa: B023
+        for _ in code.repeat_while(lambda: _read(unclaimed) > 0):
             left = _fetch_add(unclaimed, -1)
             # The loop's description is read only after a claim: from then on the leader cannot replace it.
             with code.when(left > 0):

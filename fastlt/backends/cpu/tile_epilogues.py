@@ -43,7 +43,7 @@ def weigh_one(
         totals = accumulate(
             code,
             code.range(0, width, code.lanes),
-            lambda j: [profile(*form, row.load(j)) for row in strip],  # noqa: B023
+            lambda j: [profile(*form, row.load(j)) for row in strip],
             lambda j: [weights.load(j)],
             [[0]] * TILE_ROWS,
         )
@@ -76,8 +76,8 @@ def weigh_many(
             totals = accumulate(
                 code,
                 code.range(0, width, code.lanes),
-                lambda j: [row.load(j) for row in strip],  # noqa: B023
-                lambda j: [weights.load((c + v) * weight_pitch + j) for v in range(TILE_VECTORS)],  # noqa: B023
+                lambda j: [row.load(j) for row in strip],
+                lambda j: [weights.load((c + v) * weight_pitch + j) for v in range(TILE_VECTORS)],
                 [[0] * TILE_VECTORS] * TILE_ROWS,
             )
             places = [targets[c + v] for v in range(TILE_VECTORS)]

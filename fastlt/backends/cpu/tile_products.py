@@ -5,6 +5,7 @@ panels of shape (depth, panel width). A strip is padded to a multiple of TILE_RO
 repeating its last row or column. In every case s = factor * (the accumulated sum) + row term + column term.
 """
 
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ SPARSE_VECTORS = 8  # one row at a time, so it takes this many sums to hide the 
 SLAB = 512  # features at a time, when a whole panel would not stay in L2
 # A posting is one tail entry of a column, in a linked list of those whose keys hash alike.
 KEY, COLUMN, POSITION, NEXT, POSTING_FIELDS = range(5)
-_ROWS_AHEAD = 12
+_ROWS_AHEAD = 6
 
 
 def _pointer(code: Code, where: Any, dtype: str) -> Pointer:
@@ -28,7 +29,7 @@ def _pointer(code: Code, where: Any, dtype: str) -> Pointer:
     return Pointer(code, code.builder.inttoptr(where.llvm, element.as_pointer()), element)
 
 
-def _padded(count: Any) -> Any:
+def padded_height(count: Any) -> Any:
     return (count + (TILE_ROWS - 1)) // TILE_ROWS * TILE_ROWS
 
 
@@ -40,14 +41,15 @@ def gather(
 ) -> None:  # fmt: skip
     """out[r] = row index[r], centred, or the head of a sparse one; terms[r] = its share of s."""
     data = _pointer(code, values, source)
-    for r in code.range(0, _padded(count)):
+    for r in code.range(0, padded_height(count)):
         i, soon = index[np.minimum(r, count - 1)], index[np.minimum(r + _ROWS_AHEAD, count - 1)]
         row, target = data + (starts[i] if sparse else i * depth), out + r * stride
-        data.prefetch(starts[soon] if sparse else soon * depth)
+        ahead = data + (starts[soon] if sparse else soon * depth)
         squares = Variable(code.full(0))
         for k, mask in code.vectors(head_ends[i] - starts[i] if sparse else depth):
             x = code.full(row.load(k, mask) if sparse else row.load(k, mask).cast(F64) - centre.load(k, mask))
             target.store(k, x)
+            ahead.prefetch(k)
             squares.value = squares.value + x * x
         terms[r] = scale * (norms[i] if sparse else squares.value.fold()) if expanded else shift * 0.5
 
@@ -86,57 +88,68 @@ def transposed(vectors: list[Any]) -> list[Any]:
     return vectors
 
 
+def multiply_tiles(
+    code: Code, rows: Pointer, stride: Any, count: Any, panels: Pointer, depth: Any, width: Any,
+    features: tuple[Any, Any], zero: Any, add_term: Callable[[Any, Any, Any], Any],
+) -> Iterator[tuple[Any, Any, Any]]:  # fmt: skip
+    """Runs the micro-kernel over a strip and a chunk. Yields each vector of sums, after its row and first column."""
+    offsets = range(0, TILE_VECTORS * code.lanes, code.lanes)
+    for i in code.range(0, count, TILE_ROWS):
+        strip = [rows + (i + r) * stride for r in range(TILE_ROWS)]
+        for j in code.range(0, width, offsets.stop):
+            panel = panels + j * depth
+            sums = accumulate(
+                code,
+                code.range(*features),
+                lambda k: [row[k] for row in strip],
+                lambda k: [panel.load(k * offsets.stop + v) for v in offsets],
+                [[zero] * TILE_VECTORS] * TILE_ROWS,
+                add_term=add_term,
+            )
+            for r, row_sums in enumerate(sums):
+                for v, total in zip(offsets, row_sums, strict=True):
+                    yield i + r, j + v, total
+
+
 @routine
 def dense_product(
     code: Code, rows: Reals, stride: Int, count: Int, row_terms: Reals, starts: Ints, head_ends: Ints, keys: Ints,
-    index: Ints, panels: Reals, depth: Int, width: Int, column_terms: Reals, factor: Real, tile: Reals, pitch: Int,
-    *, measure: str, slabs: bool,
+    index: Ints, panels: Reals, depth: Int, width: Int, column_terms: Reals, factor: Real, shift: Real, tile: Reals,
+    pitch: Int, *, measure: str, slabs: bool,
 ) -> None:  # fmt: skip
-    offsets = range(0, TILE_VECTORS * code.lanes, code.lanes)
+    def add_term(total: Any, x: Any, z: Any) -> Any:
+        return total + measure_term(measure, x, z)
 
-    def over_features(first: Any, last: Any, adding: bool) -> None:
-        for i in code.range(0, count, TILE_ROWS):
-            strip = [rows + (i + r) * stride for r in range(TILE_ROWS)]
-            for j in code.range(0, width, offsets.stop):
-                panel = panels + j * depth
-                sums = accumulate(
-                    code,
-                    code.range(first, last),
-                    lambda k: [row[k] for row in strip],  # noqa: B023
-                    lambda k: [panel.load(k * offsets.stop + v) for v in offsets],  # noqa: B023
-                    [[0] * TILE_VECTORS] * TILE_ROWS,
-                    partial(measure_term, measure),
-                )
-                for r, row_sums in enumerate(sums):
-                    out, row_term = tile + ((i + r) * pitch + j), row_terms[i + r]
-                    for v, total in zip(offsets, row_sums, strict=True):
-                        out.store(v, factor * total + (out.load(v) if adding else row_term + column_terms.load(j + v)))
-
-    over_features(0, SLAB if slabs else depth, adding=False)
-    if slabs:
-        for first in code.range(SLAB, depth, SLAB):
-            over_features(first, np.minimum(first + SLAB, depth), adding=True)
+    over = partial(
+        multiply_tiles, code, rows, stride, count, panels, depth, width, zero=code.full(0), add_term=add_term
+    )
+    for r, j, total in over((0, SLAB if slabs else depth)):
+        tile.store(r * pitch + j, factor * total + (row_terms[r] + column_terms.load(j)))
+    for first in code.range(SLAB, depth, SLAB) if slabs else ():
+        for r, j, total in over((first, np.minimum(first + SLAB, depth))):
+            tile.store(r * pitch + j, factor * total + tile.load(r * pitch + j))
 
 
 @routine
 def sparse_product(
     code: Code, rows: Reals, stride: Int, count: Int, row_terms: Reals, starts: Ints, head_ends: Ints, keys: Ints,
-    index: Ints, panels: Reals, depth: Int, width: Int, column_terms: Reals, factor: Real, tile: Reals, pitch: Int,
-    *, measure: str,
+    index: Ints, panels: Reals, depth: Int, width: Int, column_terms: Reals, factor: Real, shift: Real, tile: Reals,
+    pitch: Int, *, measure: str,
 ) -> None:  # fmt: skip
     """Adds only the panel rows that a row's entries name."""
     panel_width = TILE_VECTORS * code.lanes
     offsets = range(0, SPARSE_VECTORS * code.lanes, code.lanes)
     for j in code.range(0, width, offsets.stop):
         columns = [panels + ((j + v - v % panel_width) * depth + v % panel_width) for v in offsets]
-        for r in code.range(0, _padded(count)):
+        for r in code.range(0, padded_height(count)):
             i = index[np.minimum(r, count - 1)]
             row, row_keys, row_term = rows + r * stride, keys + starts[i], row_terms[r]
+            keys.prefetch(starts[index[np.minimum(r + 2, count - 1)]])
             [sums] = accumulate(
                 code,
                 code.range(0, head_ends[i] - starts[i]),
-                lambda k: [row[k]],  # noqa: B023
-                lambda k: [column.load(row_keys[k] * panel_width) for column in columns],  # noqa: B023
+                lambda k: [row[k]],
+                lambda k: [column.load(row_keys[k] * panel_width) for column in columns],
                 [[0] * SPARSE_VECTORS],
                 partial(overlap_term, measure),
             )
@@ -157,7 +170,7 @@ def add_tails(
         for entry in code.range(head_ends[index[r]], starts[index[r] + 1]):
             key = keys[entry]
             link = Variable(buckets[key & bucket_mask])
-            for _ in code.repeat_while(lambda: link.value >= 0):  # noqa: B023
+            for _ in code.repeat_while(lambda: link.value >= 0):
                 posting = postings + link.value * POSTING_FIELDS
                 with code.when(posting[KEY] == key):
                     term = overlap_term(measure, factor.like(x[entry]), factor.like(z[posting[POSITION]]))

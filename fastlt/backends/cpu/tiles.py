@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastlt.backends.cpu import tile_epilogues, tile_products
+from fastlt.backends.cpu import grid, tile_epilogues, tile_products
 from fastlt.backends.cpu.compiling import as_input
+from fastlt.backends.cpu.grid import Grid
 from fastlt.backends.cpu.microkernel import TILE_ROWS, TILE_VECTORS
 from fastlt.backends.cpu.rows import Encoded, Layout
 from fastlt.backends.cpu.tile_products import SLAB, SPARSE_VECTORS
 from fastlt.backends.cpu.vectors import lanes_of
-from fastlt.formulas.kernels import DOT, Kernel
+from fastlt.formulas.kernels import DOT
 
 _CHUNK_BYTES = 256 << 10  # of panels, which every strip of a block reads from L2
 _TILE_BYTES = 12 << 10  # stays in L1 beside the strip's rows
@@ -52,29 +53,8 @@ class Tiles(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _routines(
-    form: tuple[str, float],
-    precision: Any,
-    sources: tuple[str, str],
-    sparse: bool,
-    expanded: bool,
-    slabs: bool,
-    tails: bool,
-) -> dict[str, int]:
-    name = form[0]
-    measure = Kernel(name).measure
-    gathers = [tile_products.gather(precision, source=source, sparse=sparse, expanded=expanded) for source in sources]
-    if sparse:
-        product = tile_products.sparse_product(precision, measure=measure)
-    else:
-        product = tile_products.dense_product(precision, measure=DOT if expanded else measure, slabs=slabs)
+def _epilogues(form: tuple[str, float], precision: Any) -> dict[str, int]:
     return {
-        "gather_rows": gathers[0],
-        "gather_columns": gathers[1],
-        "place": tile_products.place(precision, sparse=sparse),
-        "product": product,
-        "add_tails": tile_products.add_tails(precision, measure=measure, sources=sources) if tails else 0,
-        "repair": tile_products.repair(precision, name=name, sparse=sparse, sources=sources) if expanded else 0,
         "store": tile_epilogues.store(precision, form=form),
         "weigh_one": tile_epilogues.weigh_one(precision, form=form),
         "add_rows": tile_epilogues.add_rows(np.float64),
@@ -82,23 +62,60 @@ def _routines(
     }
 
 
-def plan_tiles(layout: Layout, precision: Any, row_dtype: str, columns: Encoded) -> Tiles:
+def _float_products(layout: Layout, precision: Any, sources: tuple[str, str], slabs: bool) -> dict[str, Any]:
+    kernel, sparse, expanded = layout.kernel, layout.head is not None, layout.expanded
+    gathers = [tile_products.gather(precision, source=source, sparse=sparse, expanded=expanded) for source in sources]
+    if sparse:
+        product = tile_products.sparse_product(precision, measure=kernel.measure)
+    else:
+        product = tile_products.dense_product(precision, measure=DOT if expanded else kernel.measure, slabs=slabs)
+    tails = sparse and layout.depth < layout.features
+    return {
+        "factor": float(-2 * kernel.scale if expanded else kernel.scale),
+        "centre": layout.centre,
+        "gather_rows": gathers[0],
+        "gather_columns": gathers[1],
+        "product": product,
+        "add_tails": tile_products.add_tails(precision, measure=kernel.measure, sources=sources) if tails else 0,
+        "repair": tile_products.repair(precision, name=kernel.name, sparse=sparse, sources=sources) if expanded else 0,
+    }
+
+
+def _grid_products(layout: Grid) -> dict[str, Any]:
+    distance = layout.kernel.measure != DOT
+    return {
+        "factor": float(layout.kernel.scale * layout.step**2),
+        "gather_rows": grid.gather(np.float32, distance=distance, columns=False),
+        "gather_columns": grid.gather(np.float32, distance=distance, columns=True),
+        "product": grid.product(np.float32, distance=distance),
+    }
+
+
+def plan_tiles(layout: Layout | Grid, precision: Any, row_dtype: str, columns: Encoded) -> Tiles:
     """Sizes depend on the layout and the columns alone, because they fix the order in which a row's sum is taken."""
-    kernel, depth, sparse = layout.kernel, layout.depth, layout.head is not None
+    kernel, depth = layout.kernel, layout.depth
+    if isinstance(layout, Grid):
+        sparse, slabs, products = False, False, _grid_products(layout)
+    else:
+        sparse, slabs = layout.head is not None, layout.head is None and depth > 2 * SLAB
+        products = _float_products(layout, precision, (row_dtype, columns.dtype), slabs)
     itemsize, lanes = np.dtype(precision).itemsize, lanes_of(precision)
-    slabs, tails = not sparse and depth > 2 * SLAB, sparse and depth < layout.features
     padding = lanes * (SPARSE_VECTORS if sparse else TILE_VECTORS)
     column_bytes = max(depth, 1) * itemsize
     block = TILE_ROWS * min(16, max(1, _BLOCK_BYTES // (TILE_ROWS * column_bytes)))
-    strip = block if slabs else 4 * TILE_ROWS if sparse else TILE_ROWS
-    chunk = min(_CHUNK_BYTES // column_bytes, _TILE_BYTES // (TILE_ROWS * itemsize))
-    chunk = padding * max(1, (256 if tails else 128 if slabs else chunk) // padding)
+    if products.get("add_tails"):
+        chunk = 512  # a row looks its rare features up once a chunk
+    elif sparse or slabs:
+        chunk = 128
+    else:
+        chunk = min(_CHUNK_BYTES // column_bytes, _TILE_BYTES // (TILE_ROWS * itemsize))
+    chunk = padding * max(1, chunk // padding)
     return Tiles(
         itemsize,
         depth,
         stride=lanes * (-(-depth // lanes) | 1),  # an odd number of vectors spreads a strip over the cache's sets
         block=block,
-        strip=strip,
+        strip=block if slabs else 4 * TILE_ROWS if sparse else TILE_ROWS,
         chunk=chunk,
         packed=chunk * max(1, min(8192, _PACKED_BYTES // column_bytes) // chunk),
         panel=lanes * TILE_VECTORS,
@@ -106,9 +123,9 @@ def plan_tiles(layout: Layout, precision: Any, row_dtype: str, columns: Encoded)
         pair_work=(2 * columns.entries_per_row + 24) * itemsize / 4,
         scale=float(kernel.scale),
         shift=float(kernel.shift),
-        factor=float(-2 * kernel.scale if layout.expanded else kernel.scale),
-        centre=layout.centre,
-        **_routines(kernel.form, precision, (row_dtype, columns.dtype), sparse, layout.expanded, slabs, tails),
+        place=tile_products.place(precision, sparse=sparse),
+        **products,
+        **_epilogues(kernel.form, precision),
     )
 
 
