@@ -25,6 +25,7 @@ _HOMES = {
     "gibbs_risk": "fastlt.certificates.gibbs",
     "gram": "fastlt.kernels",
     "kernel_matmul": "fastlt.kernels",
+    "nn": "fastlt.nn",
 }
 __all__ = sorted(_HOMES)
 

@@ -30,6 +30,11 @@ from fastlt.solvers.epochs import History, Momentum, Outcome, Plan, Schedule, tr
 from fastlt.solvers.full_batch import descend, minimise_lbfgs
 
 
+def _require_weight(weights: np.ndarray | None, rows: Any, role: str) -> None:
+    if weights is not None and not weights[rows].any():
+        raise ValueError(f"every {role} row has a sample_weight or class_weight of zero")
+
+
 class MLP(NetworkEstimator):
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **NetworkEstimator._parameter_constraints,
@@ -137,6 +142,7 @@ class MLP(NetworkEstimator):
         self.device_ = select_backend(self.device, self.n_jobs).name
         network = self._network(self._wanted_sizes(examples.X.shape[1], self.n_outputs_), self._loss_name())
         self._check_combination(network)
+        _require_weight(examples.weights, slice(None), "training")
         random = check_random_state(self.random_state)
         if not resumes:
             self._history: dict[str, Any] = {}
@@ -196,8 +202,7 @@ class MLP(NetworkEstimator):
                 examples.X, self.validation_fraction, strata, random, self._held_out
             )
             validation = Examples(*(None if part is None else part[held] for part in examples))  # type: ignore[arg-type]
-        if examples.weights is not None and not examples.weights[rows].any():
-            raise ValueError("every training row has a sample_weight or class_weight of zero")
+            _require_weight(examples.weights, rows, "training")
         score = None if validation is None else self._scorer(network, validation, start.dtype)
         seed = int(random.randint(2**31)) if self.dropout else 0
         rule = Rule(make_optimiser(self.solver, self), float(self.alpha), bool(self.average), float(self.dropout), seed)
@@ -224,8 +229,7 @@ class MLP(NetworkEstimator):
         return Momentum(**saved)
 
     def _scorer(self, network: Network, validation: Examples, dtype: Any) -> Callable[[np.ndarray], float]:
-        if validation.weights is not None and not validation.weights.any():
-            raise ValueError("every validation row has a sample_weight or class_weight of zero")
+        _require_weight(validation.weights, slice(None), "validation")
         backend = self._backend()
         rows: Matrix = backend.hold(in_precision(validation.X, dtype))
 

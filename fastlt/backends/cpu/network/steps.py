@@ -157,8 +157,8 @@ def _update(task: int, plan: Any, layer: Any, rows: int, shards: int, resumes: b
                  plan.column_values, plan.column_rows, bounds, bounds + 8)  # fmt: skip
         else:
             left, step = (plan.one, 0) if is_bias else (layer.inputs + top * size, layer.input_pitch)
-            call(plan.gradient_product, out, pitch, height, columns, start, start_pitch, deltas, layer.pitch, left, step,
-                 rows, weights if applies else out, plan.slot_step, plan.slots if applies else 1)  # fmt: skip
+            call(plan.gradient_product, out, pitch, height, columns, start, start_pitch, deltas, layer.pitch, left,
+                 step, rows, weights if applies else out, plan.slot_step, plan.slots if applies else 1)  # fmt: skip
         if applies:
             call(plan.update, weights, plan.slot_step, out, pitch, height, columns, plan.settings,
                  0.0 if is_bias else 1.0, plan.sums + 8 * SUMS_PITCH * task)  # fmt: skip
