@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from fastlt.backends.interface import Matrix
+from fastlt.backends.placement import gpu_arrays, is_on_gpu
 from fastlt.formulas.kernels import KERNEL_NAMES, Kernel
 
 _FLOATS = (np.float64, np.float32)
@@ -24,6 +25,8 @@ def as_matrix(X: Any, name: str = "X") -> Matrix:
     """X as a `Matrix`, copied only if it has to be. float32 stays float32, and all else becomes float64."""
     if is_clean(X):
         return X
+    if is_on_gpu(X):
+        return gpu_arrays().as_matrix(X, name)
     from sklearn.utils import check_array
 
     return tidy(check_array(X, accept_sparse="csr", dtype=_FLOATS, order="C", input_name=name), name)

@@ -11,6 +11,7 @@ from scipy.sparse.linalg import LinearOperator
 from fastlt.backends import select_backend
 from fastlt.backends.conditioning import fits_float32
 from fastlt.backends.interface import Backend, KernelOverflowError, Matrix
+from fastlt.backends.placement import gpu_arrays, is_on_gpu
 from fastlt.formulas.kernels import Kernel
 from fastlt.inputs import as_matrix, make_kernel
 
@@ -34,19 +35,28 @@ def _in_dtype_of(X: Matrix, Z: Matrix, kernel: Kernel, compute: Callable[[Any], 
 
 
 def _narrowed(result: np.ndarray, dtype: Any) -> np.ndarray:
+    if is_on_gpu(result):
+        return gpu_arrays().delivered(result, dtype)
     narrowed = result.astype(dtype, copy=False)
     if narrowed is not result and not np.isfinite(narrowed).all():
         raise KernelOverflowError
     return narrowed
 
 
-def _matmul(backend: Backend, kernel: Kernel, X: Matrix, Z: Matrix, V: Any) -> np.ndarray:
-    V = V.toarray() if sparse.issparse(V) else np.asarray(V)
+def _matmul(backend: Backend, kernel: Kernel, X: Matrix, Z: Matrix, V: Any, on_gpu: bool = False) -> np.ndarray:
+    V = V.toarray() if sparse.issparse(V) else V if is_on_gpu(V) else np.asarray(V)
     if V.ndim not in (1, 2) or len(V) != Z.shape[0]:
         raise ValueError(f"V must have one or two dimensions and Z's {Z.shape[0]} rows, but its shape is {V.shape}")
-    columns = as_matrix(V.reshape(len(V), -1), "V")
-    product = _in_dtype_of(X, Z, kernel, lambda precision: backend.expansion(kernel, Z, columns, precision)(X))
-    return product.reshape(X.shape[0], *V.shape[1:])
+    if is_on_gpu(V):
+        columns = gpu_arrays().as_matrix(V, "V", allow_vector=True)
+    else:
+        columns = as_matrix(V.reshape(len(V), -1), "V")
+
+    def product(precision: Any) -> Any:
+        expansion: Any = backend.expansion(kernel, Z, columns, precision)
+        return expansion.on_gpu(X) if on_gpu else expansion(X)
+
+    return _in_dtype_of(X, Z, kernel, product).reshape(X.shape[0], *V.shape[1:])
 
 
 def gram(
@@ -72,6 +82,7 @@ def gram(
     degree, coef0 : float
         Of (gamma x.z + coef0) ** degree and tanh(gamma x.z + coef0).
     device : {"cpu", "cuda"} or None
+        None follows the input. For an X of CuPy, torch or Numba on a GPU, the result is such an array too.
     n_jobs : int or None
         Threads; None is every core allowed. The result does not depend on it.
 
@@ -79,7 +90,7 @@ def gram(
     -------
     K : ndarray of shape (n, m), float32 if X is and otherwise float64
     """
-    backend = select_backend(device, n_jobs)
+    backend = select_backend(device, n_jobs, X, Z)
     function, X, Z = _prepare(X, Z, kernel, gamma, degree, coef0)
     return _in_dtype_of(X, Z, function, lambda precision: backend.gram(function, X, None if Z is X else Z, precision))
 
@@ -97,8 +108,8 @@ def kernel_matmul(
     n_jobs: int | None = None,
 ) -> np.ndarray:
     """Return gram(X, Z, ...) @ V for V of shape (m,) or (m, k), in O(n + m) memory and the dtype of `gram`."""
-    backend = select_backend(device, n_jobs)
-    return _matmul(backend, *_prepare(X, Z, kernel, gamma, degree, coef0), V)
+    backend = select_backend(device, n_jobs, X, Z, V)
+    return _matmul(backend, *_prepare(X, Z, kernel, gamma, degree, coef0), V, is_on_gpu(X))
 
 
 class KernelOperator(LinearOperator):
@@ -116,7 +127,7 @@ class KernelOperator(LinearOperator):
         device: str | None = None,
         n_jobs: int | None = None,
     ) -> None:
-        self._backend = select_backend(device, n_jobs)
+        self._backend = select_backend(device, n_jobs, X, Z)
         self._kernel, self._X, self._Z = _prepare(X, Z, kernel, gamma, degree, coef0)
         super().__init__(self._X.dtype, (self._X.shape[0], self._Z.shape[0]))
 

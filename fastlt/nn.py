@@ -15,6 +15,7 @@ from sklearn.utils._param_validation import validate_parameter_constraints
 from fastlt.backends import select_backend
 from fastlt.backends.interface import Matrix
 from fastlt.backends.network import Examples, Network, Rule, flatten
+from fastlt.backends.placement import gpu_arrays, is_on_gpu, to_host
 from fastlt.estimators.conventions import checked_weights
 from fastlt.estimators.network_base import (
     NON_NEGATIVE,
@@ -68,8 +69,9 @@ def forward(
 ) -> np.ndarray:
     """The scores for X (dense or CSR), of shape (n, outputs), through "identity", "logistic", "softmax" or "exp"."""
     _check_choice("output", output, OUTPUTS.values())
-    network, coefs, intercepts, X = _checked(coefs, intercepts, X, activation, leaky_slope, swish_beta, "")
-    return select_backend(device, n_jobs).networks().predict(network, coefs, intercepts, X, output)
+    network, coefs, intercepts, rows = _checked(coefs, intercepts, X, activation, leaky_slope, swish_beta, "")
+    result = select_backend(device, n_jobs, rows).networks().predict(network, coefs, intercepts, rows, output)
+    return gpu_arrays().from_host(result, X) if is_on_gpu(X) else result
 
 
 def loss_and_gradients(
@@ -97,7 +99,7 @@ def loss_and_gradients(
     network, coefs, intercepts, X = _checked(coefs, intercepts, X, activation, leaky_slope, swish_beta, loss)
     weights = None if sample_weight is None else checked_weights(sample_weight, X.shape[0])
     examples = Examples(X, _checked_targets(y, network, X.shape[0]), weights)
-    backend = select_backend(device, n_jobs).networks()
+    backend = select_backend(device, n_jobs, X).networks()
     with backend.start_training(network, examples, Rule(Optimiser("sgd"), float(alpha))) as training:
         training.write("weights", flatten(coefs, intercepts, X.dtype))
         terms, gradient = training.loss_and_gradient()
@@ -165,7 +167,7 @@ def _checked(
 
 
 def _checked_targets(y: Any, network: Network, n: int) -> np.ndarray:
-    y, outputs = np.asarray(y, np.float64), network.sizes[-1]
+    y, outputs = np.asarray(to_host(y), np.float64), network.sizes[-1]
     y = y[:, None] if y.ndim == 1 else y
     shape = (n, 1 if network.loss == "log_loss" else outputs)
     if y.shape != shape:

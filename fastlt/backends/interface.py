@@ -9,7 +9,8 @@ from fastlt.backends.dual import DualProblems, DualState
 from fastlt.backends.network import NetworkBackend
 from fastlt.formulas.kernels import Kernel
 
-# Finite float32 or float64 rows: a C-ordered array, or CSR with sorted indices and no duplicates.
+# Finite float32 or float64 rows: a C-ordered array, or CSR with sorted indices and no duplicates. The CUDA back end
+# also takes a `DeviceMatrix`, which has a shape and a dtype, and gives rows by slice or by number.
 Matrix = Any
 
 

@@ -12,10 +12,11 @@ from sklearn import get_config
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import _check_sample_weight, validate_data
+from sklearn.utils.validation import _check_sample_weight, check_X_y, validate_data
 
 from fastlt.backends.interface import Matrix
-from fastlt.inputs import is_clean, tidy
+from fastlt.backends.placement import is_on_gpu, to_host
+from fastlt.inputs import as_matrix, is_clean, tidy
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 
@@ -24,6 +25,15 @@ BACKEND_CONSTRAINTS: dict[str, list[Any]] = {
     "n_jobs": [Interval(Integral, 1, None, closed="left"), Interval(Integral, None, -1, closed="right"), None],
 }
 _MATRIX = {"accept_sparse": "csr", "dtype": (np.float64, np.float32), "order": "C"}
+
+
+class ScoresOnHost:
+    """Goes before scikit-learn's mixin, whose metrics cannot read an array on a GPU."""
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy for a classifier, and R^2 for a regressor."""
+        X = as_matrix(X) if is_on_gpu(X) else X  # predictions for a `Matrix` come back as NumPy arrays
+        return super().score(X, to_host(y), to_host(sample_weight))  # type: ignore[misc]
 
 
 def store_parameters(arguments: dict[str, Any]) -> None:
@@ -50,6 +60,8 @@ def all_or_nothing(fit: Fit) -> Fit:
 
 def checked_rows(estimator: Any, X: Any, *, reset: bool) -> Matrix:
     """X as a `Matrix`; its width and feature names are recorded (`reset`) or compared with those recorded."""
+    if is_on_gpu(X):
+        return validate_data(estimator, as_matrix(X), reset=reset, skip_check_array=True)
     if is_clean(X) and not hasattr(estimator, "feature_names_in_"):
         if reset:
             estimator.n_features_in_ = X.shape[1]
@@ -62,6 +74,11 @@ def checked_sample(
     estimator: Any, X: Any, y: Any, *, reset: bool = True, **target_options: Any
 ) -> tuple[Matrix, np.ndarray]:
     """Training rows and their targets."""
+    y = to_host(y)
+    if is_on_gpu(X):  # scikit-learn checks y against a stand-in with as many rows
+        X = as_matrix(X)
+        y = check_X_y(np.zeros((len(X), 1)), y, estimator=estimator, **target_options)[1]
+        return checked_rows(estimator, X, reset=reset), y
     plain_targets = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "iubf" and np.isfinite(y).all()
     if plain_targets and not hasattr(estimator, "feature_names_in_") and is_clean(X) and len(X) == len(y):
         if reset:
@@ -75,7 +92,9 @@ def checked_sample(
 def checked_weights(sample_weight: Any, count: int) -> np.ndarray:
     if sample_weight is None:
         return np.ones(count)
-    return _check_sample_weight(sample_weight, np.empty((count, 0)), dtype=np.float64, ensure_non_negative=True)
+    return _check_sample_weight(
+        to_host(sample_weight), np.empty((count, 0)), dtype=np.float64, ensure_non_negative=True
+    )
 
 
 def checked_class_weights(class_weight: Any, classes: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from fastlt.backends import select_backend
 from fastlt.backends.cpu.survey import variance
 from fastlt.backends.dual import DualProblems
 from fastlt.backends.interface import Expansion, Groups, KernelOverflowError, Matrix
+from fastlt.backends.placement import device_for_prediction, is_on_gpu
 from fastlt.estimators.conventions import BACKEND_CONSTRAINTS, as_public_sparse, checked_rows, checked_sample
 from fastlt.formulas.kernels import KERNEL_NAMES, Kernel
 from fastlt.inputs import as_matrix, make_kernel
@@ -58,17 +59,22 @@ class Evaluator:
 
     def __call__(self, X: Matrix, device: str | None, n_jobs: int | None) -> np.ndarray:
         if self._kernel is None or self._kernel.name == "linear" or not self._coefficients.size:
+            if is_on_gpu(X):
+                backend: Any = select_backend(device, n_jobs, X)
+                return backend.multiply(X, self.linear_weights(), self.vectors if self._kernel is None else None)
             scores = (X[:, self.vectors] if self._kernel is None else X) @ self.linear_weights()
             return scores.toarray() if sparse.issparse(scores) else scores
         if self._precision == np.float32:
             with suppress(KernelOverflowError):
-                return self._expansion(self._kernel, np.float32, device, n_jobs)(X)
-        return self._expansion(self._kernel, np.float64, device, n_jobs)(X)
+                return self._expansion(self._kernel, np.float32, device, n_jobs, X)(X)
+        return self._expansion(self._kernel, np.float64, device, n_jobs, X)(X)
 
-    def _expansion(self, kernel: Kernel, precision: Any, device: str | None, n_jobs: int | None) -> Expansion:
-        key = (precision, device, n_jobs)
+    def _expansion(
+        self, kernel: Kernel, precision: Any, device: str | None, n_jobs: int | None, X: Matrix
+    ) -> Expansion:
+        key = (precision, device, n_jobs, X.device if is_on_gpu(X) else None)
         if key not in self._expansions:
-            backend = select_backend(device, n_jobs)
+            backend = select_backend(device_for_prediction(device), n_jobs, X)
             self._expansions[key] = backend.expansion(
                 kernel, self.vectors, self._coefficients.T, precision, self._groups
             )
@@ -97,7 +103,7 @@ class KernelMachine(BaseEstimator):
 
     def _training_input(self, X: Any, y: Any, **target_options: Any) -> tuple[Matrix, Any]:
         """The rows, or their Gram matrix where `_kernel` is left None, and the targets. Unsupervised, y is None."""
-        self.device_ = select_backend(self.device, self.n_jobs).name
+        self.device_ = select_backend(self.device, self.n_jobs, X).name
         self._fit_rows = X if callable(self.kernel) else None  # of any kind that the callable understands
         self.shape_fit_ = getattr(X, "shape", None) or (_num_samples(X),)
         if callable(self.kernel):
@@ -128,7 +134,7 @@ class KernelMachine(BaseEstimator):
             return self.gamma
         if self.gamma == "auto":
             return 1 / X.shape[1]
-        spread = X.shape[1] * variance(X, self.n_jobs)
+        spread = X.shape[1] * (X.variance() if is_on_gpu(X) else variance(X, self.n_jobs))
         if not math.isfinite(spread):
             raise KernelOverflowError
         return 1 / spread if spread else 1.0
@@ -148,7 +154,7 @@ class KernelMachine(BaseEstimator):
     ) -> DualSolution:
         max_steps = None if self.max_iter == -1 else self.max_iter
         options = Options(tol, max_steps, self.shrinking, 1e6 * self.cache_size, report)
-        return solve_dual(select_backend(self.device, self.n_jobs), self._kernel, X, problems, options)
+        return solve_dual(select_backend(self.device, self.n_jobs, X), self._kernel, X, problems, options)
 
     def _record_convergence(self, excess: np.ndarray, steps: np.ndarray) -> None:
         """`excess` is each problem's violation as a multiple of its tolerance."""

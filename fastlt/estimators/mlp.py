@@ -14,7 +14,9 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import is_multilabel, type_of_target
 
 from fastlt.backends.network import Examples
+from fastlt.backends.placement import answers_in_kind
 from fastlt.estimators.conventions import (
+    ScoresOnHost,
     all_or_nothing,
     as_public_sparse,
     checked_class_weights,
@@ -36,7 +38,7 @@ def _checked_examples(estimator: MLP, X: Any, y: Any, sample_weight: Any, reset:
     return Examples(X, y, None if sample_weight is None else checked_weights(sample_weight, len(y)))
 
 
-class MLPClassifier(ClassifierMixin, MLP):
+class MLPClassifier(ScoresOnHost, ClassifierMixin, MLP):
     """A dense network for binary, multiclass or multilabel targets: a drop-in for scikit-learn's `MLPClassifier`.
 
     It has that class's parameters and fitted attributes, and these besides.
@@ -175,6 +177,7 @@ class MLPClassifier(ClassifierMixin, MLP):
             np.average((self._decisions(predict) == validation.targets).all(axis=1), weights=validation.weights)
         )
 
+    @answers_in_kind
     def predict(self, X: Any) -> Any:
         """The most probable class of each row; for multilabel targets, a matrix of 0 and 1."""
         self._require_fit()
@@ -183,6 +186,7 @@ class MLPClassifier(ClassifierMixin, MLP):
             return self.classes_.take(decisions[:, 0])
         return as_public_sparse(decisions.astype(int)) if self._sparse_labels else decisions.astype(int)
 
+    @answers_in_kind
     def predict_proba(self, X: Any) -> np.ndarray:
         """Shape (n, classes). For multilabel targets, each label's own probability."""
         self._require_fit()
@@ -191,6 +195,7 @@ class MLPClassifier(ClassifierMixin, MLP):
             return np.ones_like(probabilities)
         return probabilities if self.n_outputs_ > 1 else np.concatenate([1 - probabilities, probabilities], axis=1)
 
+    @answers_in_kind
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`, finite even where that rounds to zero."""
         self._require_fit()
@@ -202,7 +207,7 @@ class MLPClassifier(ClassifierMixin, MLP):
         return log_expit(scores if self.n_outputs_ > 1 else np.concatenate([-scores, scores], axis=1))
 
 
-class MLPRegressor(RegressorMixin, MLP):
+class MLPRegressor(ScoresOnHost, RegressorMixin, MLP):
     """A dense network for one or several numeric targets: a drop-in for scikit-learn's `MLPRegressor`.
 
     It has that class's parameters and fitted attributes, and the extra ones of `MLPClassifier` but `class_weight`.
@@ -288,6 +293,7 @@ class MLPRegressor(RegressorMixin, MLP):
         with np.errstate(over="ignore"):
             return float(r2_score(validation.targets, predicted, sample_weight=validation.weights))
 
+    @answers_in_kind
     def predict(self, X: Any) -> np.ndarray:
         """Shape (n,) for one output, else (n, outputs)."""
         self._require_fit()

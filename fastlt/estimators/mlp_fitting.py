@@ -139,7 +139,7 @@ class MLP(NetworkEstimator):
         )
 
     def _train(self, examples: Examples, validation: Examples | None, resumes: bool, incremental: bool) -> Self:
-        self.device_ = select_backend(self.device, self.n_jobs).name
+        self.device_ = select_backend(self.device, self.n_jobs, examples.X).name
         network = self._network(self._wanted_sizes(examples.X.shape[1], self.n_outputs_), self._loss_name())
         self._check_combination(network)
         _require_weight(examples.weights, slice(None), "training")
@@ -175,7 +175,7 @@ class MLP(NetworkEstimator):
     def _train_on_all_rows(self, network: Network, examples: Examples, start: np.ndarray, history: History) -> Outcome:
         optimiser, plan = make_optimiser(self.solver, self), self._plan(network, len(examples.targets), self.max_iter)
         self._momentum = {}
-        with self._backend().start_training(
+        with self._backend(examples.X).start_training(
             network, examples, Rule(optimiser._replace(name="sgd"), self.alpha)
         ) as state:
             state.write("weights", start)
@@ -209,7 +209,7 @@ class MLP(NetworkEstimator):
         plan = self._plan(network, len(rows), 1 if incremental else self.max_iter)
         momentum = self._starting_momentum(rule, incremental)
         result_slot = "average" if rule.average else "weights"
-        with self._backend().start_training(network, examples, rule) as state:
+        with self._backend(examples.X).start_training(network, examples, rule) as state:
             for slot, values in ({"weights": start} | momentum.slots | {result_slot: start}).items():
                 state.write(slot, values)
             outcome = train_in_epochs(state, rule, plan, rows, random, history, momentum, score)
@@ -230,7 +230,7 @@ class MLP(NetworkEstimator):
 
     def _scorer(self, network: Network, validation: Examples, dtype: Any) -> Callable[[np.ndarray], float]:
         _require_weight(validation.weights, slice(None), "validation")
-        backend = self._backend()
+        backend = select_backend(self.device_, self.n_jobs, validation.X).networks()
         rows: Matrix = backend.hold(in_precision(validation.X, dtype))
 
         def score(weights: np.ndarray) -> float:
@@ -242,4 +242,6 @@ class MLP(NetworkEstimator):
 
     def _outputs(self, X: Any, output: str) -> np.ndarray:
         X, sizes = self._rows_and_sizes(X)
-        return self._backend().predict(self._network(sizes, ""), self.coefs_, self.intercepts_, X, output)
+        return self._backend(X, predicting=True).predict(
+            self._network(sizes, ""), self.coefs_, self.intercepts_, X, output
+        )

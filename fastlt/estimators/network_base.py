@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from fastlt.backends import select_backend
 from fastlt.backends.interface import Matrix
 from fastlt.backends.network import Network, NetworkBackend, flatten
+from fastlt.backends.placement import device_for_prediction
 from fastlt.estimators.conventions import BACKEND_CONSTRAINTS, checked_rows
 from fastlt.formulas.layers import ACTIVATIONS
 from fastlt.formulas.optimisers import Optimiser
@@ -90,8 +91,9 @@ class NetworkEstimator(BaseEstimator):
         if not self.__sklearn_is_fitted__():  # scikit-learn's check alone would take longer than predicting one row
             check_is_fitted(self)
 
-    def _backend(self) -> NetworkBackend:
-        return select_backend(self.device, self.n_jobs).networks()
+    def _backend(self, X: Matrix, *, predicting: bool = False) -> NetworkBackend:
+        device = device_for_prediction(self.device) if predicting else self.device
+        return select_backend(device, self.n_jobs, X).networks()
 
     def _network(self, sizes: tuple[int, ...], loss: str) -> Network:
         parameter = activation_parameter(self.activation, self.leaky_slope, self.swish_beta)

@@ -13,7 +13,9 @@ from sklearn.utils.metaestimators import available_if
 
 from fastlt.backends.dual import DualProblems
 from fastlt.backends.interface import Matrix
+from fastlt.backends.placement import answers_in_kind
 from fastlt.estimators.conventions import (
+    ScoresOnHost,
     all_or_nothing,
     checked_class_weights,
     checked_weights,
@@ -44,7 +46,7 @@ def _has_probabilities(estimator: Any) -> bool:
     return True
 
 
-class _KernelClassifier(ClassifierMixin, KernelMachine):
+class _KernelClassifier(ScoresOnHost, ClassifierMixin, KernelMachine):
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **KernelMachine._parameter_constraints,
         "probability": ["boolean"],
@@ -140,7 +142,7 @@ class _KernelClassifier(ClassifierMixin, KernelMachine):
             groups = coefficient_groups(np.bincount(labels[model.support], minlength=classes))
             evaluate = self._evaluator_for(X, model.support, model.coefficients, groups, model.precision)
             for rows in np.array_split(held_out, min(len(held_out), 1 + len(held_out) * len(first) // 2**21)):
-                values = evaluate(X[rows], self.device, self.n_jobs) + model.machines.intercept
+                values = evaluate(X[rows], self.device_, self.n_jobs) + model.machines.intercept
                 scores[rows] = np.take_along_axis(values, own_pairs[labels[rows]], axis=1)
             fits.append(model.machines)
         sigmoids = np.zeros((2, len(first)))
@@ -158,6 +160,7 @@ class _KernelClassifier(ClassifierMixin, KernelMachine):
         confidence = tally(scores, -scores, classes)
         return tally(scores >= 0, scores < 0, classes) + confidence / (3 * (abs(confidence) + 1))
 
+    @answers_in_kind
     def decision_function(self, X: Any) -> np.ndarray:
         """Shape (n,) for two classes; else (n, classes), or (n, pairs) if `decision_function_shape` is "ovo"."""
         blocks = []
@@ -168,6 +171,7 @@ class _KernelClassifier(ClassifierMixin, KernelMachine):
                 blocks.append(self._one_vs_rest(scores) if self.decision_function_shape == "ovr" else scores)
         return np.concatenate(blocks)
 
+    @answers_in_kind
     def predict(self, X: Any) -> np.ndarray:
         """The class with most votes. A tie goes to the first, or with `break_ties` to the most confident."""
         if self.break_ties and self.decision_function_shape == "ovo":
@@ -184,6 +188,7 @@ class _KernelClassifier(ClassifierMixin, KernelMachine):
         return self.classes_.take(np.concatenate(winners))
 
     @available_if(_has_probabilities)
+    @answers_in_kind
     def predict_proba(self, X: Any) -> np.ndarray:
         """Calibrated probabilities. As in scikit-learn, `predict` goes by votes and may choose another class."""
         if not getattr(self, "probA_", np.empty(0)).size:
@@ -200,6 +205,7 @@ class _KernelClassifier(ClassifierMixin, KernelMachine):
         return np.concatenate(blocks)
 
     @available_if(_has_probabilities)
+    @answers_in_kind
     def predict_log_proba(self, X: Any) -> np.ndarray:
         with np.errstate(divide="ignore"):  # a class without weight has probability 0
             return np.log(self.predict_proba(X))

@@ -7,6 +7,7 @@ from scipy import sparse
 from sklearn.model_selection import train_test_split
 
 from fastlt.backends.interface import Matrix
+from fastlt.backends.placement import to_host
 
 
 def fingerprints(X: Matrix) -> np.ndarray:
@@ -19,7 +20,7 @@ def fingerprints(X: Matrix) -> np.ndarray:
 
     blocks, step = [], max(1, 2**18 * X.shape[0] // max(1, X.size))
     for first in range(0, X.shape[0], step):
-        block = X[first : first + step]
+        block = to_host(X[first : first + step])
         if sparse.issparse(block):
             running = np.insert(np.cumsum(terms(block.data, block.indices)), 0, 0)
             blocks.append(np.diff(running[block.indptr]))
