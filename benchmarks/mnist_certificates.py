@@ -7,16 +7,38 @@ FOLDER holds mnist.npz, with X_train, y_train, X_test and y_test, and pixels fro
 
 import argparse
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import fastlt
 
 DELTA = 0.035
-CASES = {  # estimator, method, seeds
-    "compression": (fastlt.SVC(C=100, gamma=0.03), "compression", [0]),
-    "auto": (fastlt.SVC(C=10, gamma=0.02), "auto", range(5)),
+
+
+class Case(NamedTuple):
+    estimator: Any
+    method: Any
+    seeds: Sequence[int] = (0,)
+    digits: Sequence[int] = range(10)
+    settings_tried: int = 1  # on these rows, during development; they share DELTA
+
+
+def four_against_nine(method: Any, intercept: str = "free") -> Case:
+    return Case(fastlt.SVC(C=10, gamma=0.02, intercept=intercept), method, digits=(4, 9))
+
+
+CASES = {
+    "compression": Case(fastlt.SVC(C=100, gamma=0.03), "compression", settings_tried=2),
+    "auto": Case(fastlt.SVC(C=10, gamma=0.02), "auto", seeds=range(5)),
+    "4v9-auto": four_against_nine("auto"),
+    "4v9-pick-to-learn": four_against_nine("compression"),
+    "4v9-support-vectors": four_against_nine("compression", "penalised"),
+    "4v9-pac-bayes": four_against_nine("pac-bayes"),
+    "4v9-margin": four_against_nine("margin"),
+    "4v9-stability": four_against_nine("stability", "penalised"),
 }
 
 
@@ -28,22 +50,22 @@ def main() -> None:
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
     with np.load(arguments.folder / "mnist.npz") as data:
-        X, X_test = (data[name].astype(np.float32) / 255 for name in ("X_train", "X_test"))
-        y, y_test = data["y_train"], data["y_test"]
+        parts = [(data[f"X_{part}"].astype(np.float32) / 255, data[f"y_{part}"]) for part in ("train", "test")]
 
     print(f"{'case':<24}{'seed':>5}{'bound':>9}{'test error':>12}{'seconds':>9}")
     for name in arguments.cases or CASES:
-        estimator, method, seeds = CASES[name]
-        fastlt.certify(estimator, X[:1000], y[:1000], method, DELTA, random_state=0)  # compiles
+        estimator, method, seeds, digits, settings_tried = CASES[name]
+        (X, y), (X_test, y_test) = ((X[np.isin(y, digits)], y[np.isin(y, digits)]) for X, y in parts)
+        fastlt.certify(estimator, X_test, y_test, method, random_state=0).model.predict(X_test)  # compiles
         found = []
         for seed in seeds:
             start = time.perf_counter()
-            certificate = fastlt.certify(estimator, X, y, method, DELTA, random_state=seed)
+            certificate = fastlt.certify(estimator, X, y, method, DELTA / settings_tried, random_state=seed)
             seconds = time.perf_counter() - start
             found.append(np.ceil(certificate.risk_bound * 1e4) / 1e4)
             error = 1 - certificate.model.score(X_test, y_test)
             print(f"{name:<24}{seed:>5}{found[-1]:>9.4f}{error:>12.4f}{seconds:>9.1f}")
-        print(f"  median bound {np.median(found):.4f}. Last run: {certificate.evidence}")
+        print(f"  Median bound {np.median(found):.4f}." if len(found) > 1 else f"  {certificate.evidence}")
 
 
 if __name__ == "__main__":

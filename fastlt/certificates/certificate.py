@@ -94,10 +94,10 @@ class Certificate:
         return copy.deepcopy(record | {"steps": list(self.steps), "assumptions": list(self.assumptions)})
 
     def __str__(self) -> str:
-        quantity = "error rate" if self.loss == "0-1" else "mean squared error"
         confidence = Context(prec=400).subtract(Decimal(1), Decimal(repr(self.delta)))
         bound = Context(prec=4, rounding=ROUND_CEILING).create_decimal(self.risk_bound)
         trivial = self.steps[-1]["args"].get("loss_max", 1.0)
+        quantity = "error rate" if self.loss == "0-1" else f"mean squared error (each capped at {trivial:g})"
         paragraphs = [
             f"With probability at least {confidence}, the {quantity} of {_PREDICTORS[self.predictor]} on new data is "
             f"at most {bound}." + (" This bound is vacuous." if self.risk_bound >= trivial else ""),

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from sklearn.base import is_classifier, is_regressor
 from sklearn.frozen import FrozenEstimator
 
@@ -14,7 +13,7 @@ from fastlt.certificates.margin import Margin
 from fastlt.certificates.method import Method
 from fastlt.certificates.pac_bayes import PacBayes
 from fastlt.certificates.stability import Stability
-from fastlt.estimators.sample import Sample, check_option, is_frozen, nested_estimators, seeded_clone
+from fastlt.estimators.sample import Sample, check_option, generator, learns_from_rows, nested_estimators, seeded_clone
 
 _METHODS: dict[str, Method] = {
     method.name: method for method in (Holdout(), Compression(), PacBayes(), Margin(), Stability())
@@ -52,7 +51,7 @@ def certify(
         raise ValueError(f"estimator must be a scikit-learn classifier or regressor; got {estimator!r}")
     sample = Sample.checked(estimator, X, y)
     chosen = _choose(method, estimator, len(sample))
-    rng = np.random.default_rng(random_state)
+    rng = generator(random_state)
     certificate = chosen.certify(seeded_clone(estimator, rng), sample, float(delta), rng)
     if any(isinstance(part, FrozenEstimator) for part in nested_estimators(estimator)):
         assumption = "nothing frozen was trained or tuned on these rows"
@@ -64,7 +63,7 @@ def _choose(method: str | Method, estimator: Any, n: int) -> Method:
     if not isinstance(method, Method):
         if not isinstance(method, str) or method not in ("auto", *_METHODS):
             raise ValueError(f"method must be one of {['auto', *_METHODS]} or a method object; got {method!r}")
-        method = _METHODS.get(method) or Holdout(None if is_frozen(estimator) else balanced_fraction(n))
+        method = _METHODS.get(method) or Holdout(balanced_fraction(n) if learns_from_rows(estimator) else None)
     if objection := method.objection(estimator):
         valid = [name for name, other in _METHODS.items() if other.objection(estimator) is None]
         advice = (

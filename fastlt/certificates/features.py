@@ -22,6 +22,7 @@ from fastlt.formulas.kernels import Kernel
 from fastlt.inputs import as_matrix
 
 TWO_LABELS = "no third label occurs"
+SIGN_ASSUMPTIONS = (TWO_LABELS, "rounding in predict changes a negligible share of its decisions")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,15 @@ from sklearn.utils import check_array
 from fastlt import bounds
 from fastlt.certificates.certificate import Certificate, Step, apply
 from fastlt.certificates.method import Method, predictor_kind
-from fastlt.estimators.sample import Sample, check_option, is_frozen, mistakes, predictions, takes_gram_matrix
+from fastlt.estimators.sample import (
+    Sample,
+    check_option,
+    is_frozen,
+    learns_from_rows,
+    mistakes,
+    predictions,
+    takes_gram_matrix,
+)
 
 
 @dataclass(frozen=True)
@@ -40,14 +48,16 @@ class Holdout(Method):
             return "a squared error needs a stated range, as in Holdout(loss_max=...)"
         if is_classifier(estimator) and self.loss_max is not None:
             return "loss_max is for regressors"
-        if is_frozen(estimator) and self.fraction is not None:
+        if not learns_from_rows(estimator) and self.fraction is not None:
             return "a frozen model is measured on every row, so it takes no fraction"
         return None
 
     def certify(self, estimator: Any, sample: Sample, delta: float, rng: np.random.Generator) -> Certificate:
         assumptions: tuple[str, ...] = ()
-        if is_frozen(estimator):
+        if not learns_from_rows(estimator):
             training_rows, held_out_rows, held_out = np.arange(0), np.arange(len(sample)), sample
+            if not is_frozen(estimator):
+                estimator.fit(sample.X, sample.y)
         else:
             training_rows, held_out_rows = sample.split(self.fraction or 0.2, rng)
             training, held_out = sample[training_rows], sample[held_out_rows]
@@ -69,10 +79,7 @@ class Holdout(Method):
             risk = min(float(losses.mean()), self.loss_max)
             step = apply(bounds.chernoff_upper, risk=risk, loss_max=self.loss_max, n=n, delta=delta)
             theorem = "the Chernoff-Hoeffding bound"
-            evidence = (
-                f"Squared errors are capped at {self.loss_max:g}, in the bound too. "
-                f"Their mean on {n:,} rows that it was not fitted on is {risk:.4g}."
-            )
+            evidence = f"The mean on {n:,} rows that it was not fitted on is {risk:.4g}."
         return Certificate(
             model=estimator,
             predictor=predictor_kind(estimator),

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastlt import bounds
 from fastlt.certificates.certificate import Certificate, apply
-from fastlt.certificates.features import TWO_LABELS, checked_radius, fit_binary, fix_features, radius_objection
+from fastlt.certificates.features import SIGN_ASSUMPTIONS, checked_radius, fit_binary, fix_features, radius_objection
 from fastlt.certificates.method import Method
 from fastlt.estimators.feature_space import classifier_objection
 from fastlt.estimators.sample import Sample, check_option, last_step, thawed
@@ -61,5 +61,5 @@ class Margin(Method):
             delta_parts={f"a fixed grid of {_GRID_SIZE} margins, in equal shares": delta},
             empirical_risk=risk,
             steps=(apply(bounds.rademacher_margin_bound, risk=ramps[best], margin=grid[best], **common),),
-            assumptions=(TWO_LABELS, *assumptions),
+            assumptions=(*SIGN_ASSUMPTIONS, *assumptions),
         )

@@ -33,7 +33,7 @@ class NearOptimum:
 
 def svm_objection(model: Any, radius: float | None) -> str | None:
     """Say why the model is not the unique minimiser of an objective that is fixed in advance, or return None."""
-    if not isinstance(model, SVC) or model.intercept != "penalised":
+    if type(model) is not SVC or model.intercept != "penalised":
         return 'it needs a fastlt.SVC(intercept="penalised") that is not frozen'
     if not has_fixed_weights(model):
         return "class weights must be positive, and not depend on the sample"
@@ -59,7 +59,7 @@ def fit_near_optimum(model: SVC, sample: Sample, radius: float | None) -> NearOp
             warnings.simplefilter("ignore", ConvergenceWarning)
             model.set_params(tol=tol).fit(sample.X, sample.y)
         margins, distances = distances_to_optimum(model, X, labels, radius)
-        if distances.max() <= _CLOSE_ENOUGH:
+        if distances.max() <= _CLOSE_ENOUGH or model.fit_status_:
             break
     wrong = mistakes(model, sample)
     check_agreement(margins.min(axis=1), wrong, 0.05)

@@ -9,7 +9,7 @@ from scipy.special import rel_entr
 
 from fastlt import bounds
 from fastlt.certificates.certificate import Certificate, apply
-from fastlt.certificates.features import TWO_LABELS, FixedFeatures, fit_binary, fix_features
+from fastlt.certificates.features import SIGN_ASSUMPTIONS, TWO_LABELS, FixedFeatures, fit_binary, fix_features
 from fastlt.certificates.method import Method
 from fastlt.estimators.feature_space import classifier_objection
 from fastlt.estimators.gaussian_posterior import GaussianPosterior
@@ -126,5 +126,5 @@ def _certify_margin(fixed: FixedFeatures, delta: float) -> Certificate:
         delta_parts={"the sample": delta},
         empirical_risk=risk,
         steps=(gibbs, apply(bounds.majority_vote_bound, risk=gibbs["value"])),
-        assumptions=(TWO_LABELS,),
+        assumptions=SIGN_ASSUMPTIONS,
     )

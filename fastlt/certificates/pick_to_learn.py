@@ -15,6 +15,9 @@ from sklearn.base import clone
 from fastlt import bounds
 from fastlt.estimators.sample import Sample, mistakes
 
+# An unfinished model errs more often on new data, so its bound must be this much tighter for it to be chosen.
+_EARLY_STOP_HANDICAP = 1.1
+
 
 class Review(NamedTuple):
     """The rows outside the picks that the current model finds inappropriate, with a margin each; lowest is worst."""
@@ -54,7 +57,7 @@ def rounds(learner: Learner, tags: np.ndarray, growth: float) -> Iterator[tuple[
 
 
 def pick_to_learn(learner: Learner, tags: np.ndarray, growth: float, delta: float) -> Compressed:
-    """Return the stopping point with the best bound.
+    """Return the end of the loop, or an earlier stopping point if its bound is clearly better.
 
     Half of delta pays for running to the end. The other half pays for stopping at any earlier review, counting the
     mistakes left as picks, which is better on noisy labels and lets a hopeless run end early.
@@ -67,6 +70,7 @@ def pick_to_learn(learner: Learner, tags: np.ndarray, growth: float, delta: floa
         share = bounds.union_delta(delta / 2, stops) if len(review.rows) else delta / 2
         counts = [len(picks) + len(review.rows), len(picks)]
         bound, least_to_come = bounds.compression_bound(counts, len(tags), [share, delta / 2])
+        bound *= _EARLY_STOP_HANDICAP if len(review.rows) else 1
         if bound < best_bound:
             best, best_bound = (review.ship, picks, share), bound
         if least_to_come >= best_bound:

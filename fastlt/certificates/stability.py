@@ -9,7 +9,7 @@ from sklearn.base import is_regressor
 
 from fastlt import bounds
 from fastlt.certificates.certificate import Certificate, apply
-from fastlt.certificates.features import TWO_LABELS, FixedFeatures, checked_radius, fix_features, radius_objection
+from fastlt.certificates.features import SIGN_ASSUMPTIONS, FixedFeatures, checked_radius, fix_features, radius_objection
 from fastlt.certificates.method import Method
 from fastlt.certificates.optimum import fit_near_optimum, svm_objection
 from fastlt.estimators.feature_space import (
@@ -88,7 +88,7 @@ class Stability(Method):
                 beta,
                 apply(bounds.stability_bound, risk=risk, beta=beta["value"], loss_max=1.0, n=n, delta=delta),
             ),
-            "assumptions": (TWO_LABELS, *fit.assumptions),
+            "assumptions": (*SIGN_ASSUMPTIONS, *fit.assumptions),
         }
 
     def _ridge(self, fixed: FixedFeatures, y_max: float, delta: float) -> dict[str, Any]:
@@ -96,7 +96,7 @@ class Stability(Method):
         X, y = as_matrix(sample.X), sample.y.astype(np.float64)
         if abs(y).max() > y_max:
             raise ValueError(f"y_max is {y_max}, but a row has |y| = {abs(y).max():.6g}")
-        kernel = kernel_of(model, X.shape[1])
+        kernel, alpha = kernel_of(model, X.shape[1]), float(model.alpha)
         radius, assumptions = checked_radius(kernel, X, self.radius)
         coef = np.asarray(model.fit(sample.X, y).dual_coef_, dtype=np.float64)
         if coef.shape != (n,):
@@ -104,21 +104,20 @@ class Stability(Method):
 
         # The objective's gradient is twice the machine whose coefficients are the linear system's residuals.
         fitted = WeightVector(kernel, X, coef)(X)
-        gradient_norm = np.sqrt(WeightVector(kernel, X, fitted + model.alpha * coef - y).squared_norm())
-        distance = radius * (gradient_norm + n * radius**3 * ROUNDING * abs(coef).sum()) / model.alpha
+        gradient_norm = np.sqrt(WeightVector(kernel, X, fitted + alpha * coef - y).squared_norm())
+        distance = radius * (gradient_norm + n * radius**3 * ROUNDING * abs(coef).sum()) / alpha
         predicted = predictions(model, sample).astype(np.float64)
         distance += abs(predicted - fitted).max()
 
-        lam = model.alpha / n
+        lam = alpha / n
         loss_max = (y_max * (1 + radius / np.sqrt(lam))) ** 2
         mean_loss, slack = np.fmin((predicted - y) ** 2, loss_max).mean(), 4 * np.sqrt(loss_max) * distance
         beta = apply(bounds.stability_ridge, lam=lam, radius=radius, y_max=y_max, n=n)
         risk = min(mean_loss + slack, loss_max)
         bound = apply(bounds.stability_bound, risk=risk, beta=beta["value"], loss_max=loss_max, n=n, delta=delta)
         return {
-            "evidence": f"Squared errors are capped at {loss_max:.4g}, which the exact solution cannot exceed. Their "
-            f"mean on {n:,} rows is {mean_loss:.4g}, inexact solving adds {slack:.2g}, and replacing a row moves them "
-            f"by at most {beta['value']:.4g}.",
+            "evidence": f"The exact solution cannot reach that cap. The mean on {n:,} rows is {mean_loss:.4g}, inexact "
+            f"solving adds {slack:.2g}, and replacing a row moves the loss by at most {beta['value']:.4g}.",
             "loss": "squared",
             "empirical_risk": float(mean_loss),
             "steps": (beta, bound),

@@ -82,7 +82,8 @@ def is_a(model: Any, *names: str) -> bool:
 
 def classifier_objection(model: Any) -> str | None:
     """Say why a classifier is not a vector in the feature space of a kernel, or return None."""
-    if is_a(model, "SVC", "NuSVC"):
+    # Not a subclass, which might choose its kernel from the rows.
+    if type(model).__name__ in ("SVC", "NuSVC"):
         return kernel_objection(model)
     if is_a(model, "LinearClassifierMixin", "LinearSVC"):
         return None

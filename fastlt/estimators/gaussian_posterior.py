@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastlt import bounds
 from fastlt.estimators.feature_space import WeightVector, classifier_objection
-from fastlt.estimators.sample import Sample, check_option, is_frozen, seeded_clone, thawed
+from fastlt.estimators.sample import Sample, check_option, generator, is_frozen, seeded_clone, thawed
 from fastlt.inputs import as_matrix
 
 
@@ -54,7 +54,7 @@ class GaussianPosterior(ClassifierMixin, BaseEstimator):
         if self.prior is not None and not is_frozen(self.prior):
             raise ValueError("prior must be a fitted model wrapped in sklearn.frozen.FrozenEstimator")
         sample = Sample.checked(self, X, y)
-        rng = np.random.default_rng(self.random_state)
+        rng = generator(self.random_state)
         model = seeded_clone(self.model, rng).fit(sample.X, sample.y)
 
         shift = WeightVector.of_classifier(model)
@@ -67,6 +67,10 @@ class GaussianPosterior(ClassifierMixin, BaseEstimator):
         self.model_, self.classes_, self.kl_, self.std_ = model, model.classes_, kl, float(self.std)
         self._draws = np.random.default_rng(rng.integers(2**63))
         return self
+
+    @property
+    def wraps_frozen_models(self) -> bool:
+        return is_frozen(self.model)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the exact chance that a draw predicts each class."""

@@ -77,6 +77,13 @@ def nested_estimators(value: Any) -> Iterator[Any]:
             yield from nested_estimators(list(value.get_params(deep=False).values()))
 
 
+def generator(random_state: Any) -> np.random.Generator:
+    """Accept scikit-learn's kinds of `random_state` as well as NumPy's."""
+    if isinstance(random_state, np.random.RandomState):
+        random_state = random_state.randint(2**31 - 1, size=4)
+    return np.random.default_rng(random_state)
+
+
 def seeded_clone(estimator: Any, rng: np.random.Generator) -> Any:
     """Return an unfitted copy in which no `random_state`, however nested, is left to the global generator."""
     estimator = clone(estimator)
@@ -91,6 +98,11 @@ def is_frozen(estimator: Any) -> bool:
     if isinstance(estimator, Pipeline):
         return all(step in (None, "passthrough") or is_frozen(step) for _, step in estimator.steps)
     return isinstance(estimator, FrozenEstimator)
+
+
+def learns_from_rows(estimator: Any) -> bool:
+    """False if the estimator is frozen, or says by `wraps_frozen_models` that `fit` only assembles frozen parts."""
+    return not (is_frozen(estimator) or getattr(estimator, "wraps_frozen_models", False))
 
 
 def thawed(estimator: Any) -> Any:

@@ -11,7 +11,15 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.multiclass import unique_labels
 from sklearn.utils.validation import check_is_fitted
 
-from fastlt.estimators.sample import Sample, check_option, is_frozen, mistakes, seeded_clone, takes_gram_matrix
+from fastlt.estimators.sample import (
+    Sample,
+    check_option,
+    generator,
+    is_frozen,
+    mistakes,
+    seeded_clone,
+    takes_gram_matrix,
+)
 
 _LEARNT = ("lambda", "tandem")
 
@@ -63,7 +71,7 @@ class MajorityVote(ClassifierMixin, BaseEstimator):
         """Fit the members that are not frozen, then set the weights."""
         self.prior_weights()
         training = validation = sample = Sample.checked(self, X, y)
-        rng = np.random.default_rng(self.random_state)
+        rng = generator(self.random_state)
         if isinstance(self.weights, str) and self.needs_training():
             training, validation = (sample[rows] for rows in sample.split(self.validation_fraction, rng))
         return self.fit_parts(training, validation, rng)
@@ -106,6 +114,11 @@ class MajorityVote(ClassifierMixin, BaseEstimator):
     def needs_training(self) -> bool:
         """Whether any member is not frozen."""
         return not all(is_frozen(member) for member in self.estimators)
+
+    @property
+    def wraps_frozen_models(self) -> bool:
+        self.prior_weights()
+        return not (self.needs_training() or isinstance(self.weights, str))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the weight behind each class: the chance that a member drawn by weight predicts it."""

@@ -17,6 +17,7 @@ from sklearn.metrics.pairwise import polynomial_kernel, rbf_kernel
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Normalizer, StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
 
 from fastlt import SVC, Compression, GaussianPosterior, Margin, Stability, bounds, certify, gibbs_risk
 from fastlt.certificates.optimum import distances_to_optimum
@@ -220,6 +221,17 @@ def test_frozen_parts_cost_no_rows():
         certificate = certify(estimator, X[100:], y[100:], method="pac-bayes")
         assert certificate.n == 300
         assert "frozen" in str(certificate)
+    assert certify(GaussianPosterior(FrozenEstimator(model), std=1.0), X[100:], y[100:]).n == 300
+
+
+def test_posterior_follows_scikit_learn_conventions():
+    check_estimator(GaussianPosterior(LogisticRegression(), std=1e-9), on_skip=None)
+
+
+class SelfTuning(SVC):
+    def fit(self, X, y):
+        self.gamma = 1 / X.var()
+        return super().fit(X, y)
 
 
 class Contrary(LogisticRegression):
@@ -237,6 +249,7 @@ class Contrary(LogisticRegression):
         (SVC(kernel="poly", coef0=-1), "pac-bayes", y, "coef0"),
         (SVC(), "pac-bayes", np.arange(400) % 3, "3 classes"),
         (FrozenEstimator(SVC().fit(X, y)), "margin", np.arange(400) % 3, "other than"),
+        (SelfTuning(gamma=1), "pac-bayes", y, "SelfTuning is not"),
         (Contrary(), "pac-bayes", y, "predict disagrees"),
         (LogisticRegression(), "margin", y, "radius"),
         (LogisticRegression(), Margin(radius=1), y, "radius is 1, but"),

@@ -87,7 +87,7 @@ def test_an_early_stop_counts_the_mistakes_left_and_pays_for_the_choice():
     result = pick_to_learn(learner, np.arange(1000), growth=0.001, delta=0.05)
 
     assert (len(result.picks), result.delta) == (2, bounds.union_delta(0.025, 3))
-    assert 12 < learner.rounds < 20
+    assert 12 < learner.rounds < 25
 
 
 @pytest.mark.parametrize("estimator", [SVC(C=10, gamma=0.1), SVC(C=10)], ids=["warm", "refitting"])

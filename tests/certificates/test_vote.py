@@ -76,6 +76,12 @@ def test_fixed_weights_pay_for_trying_both_theorems():
     assert frozen_whole.risk_bound == certificate.risk_bound
 
 
+def test_holdout_spends_rows_only_on_a_vote_that_learns():
+    seed = np.random.RandomState(0)
+    assert certify(MajorityVote(FROZEN), X[300:], y[300:], random_state=seed).n == 600
+    assert certify(MajorityVote(FROZEN, "tandem"), X[300:], y[300:], "holdout", random_state=seed).n == 120
+
+
 def test_members_and_preprocessing_never_see_the_bounds_rows():
     vote = MajorityVote([ExtraTreeClassifier(), SVC(), FROZEN[0]], "tandem", validation_fraction=0.4)
     estimator = make_pipeline(StandardScaler(), vote)
