@@ -76,7 +76,7 @@ def _quantise_all(
 
 
 class Grid:
-    """The layout of rows whose entries are all origin + step * (0 .. 255), as nearly as float32 kernel values can tell."""
+    """The layout of rows whose entries are all origin + step * (0 .. 255), as nearly as float32 can tell."""
 
     def __init__(self, kernel: Kernel, features: int, origin: float, step: float) -> None:
         self.kernel, self.features, self.origin, self.step = kernel, features, origin, step

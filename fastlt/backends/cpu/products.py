@@ -91,6 +91,7 @@ class CpuExpansion:
         try_grid: bool = True,
     ) -> None:
         self._precision, self._n_jobs = precision, n_jobs
+        self._layout: Layout | Grid
         with Team(n_jobs) as team:
             gridded = Grid.fitted_to(kernel, Z, precision, team) if try_grid else None
             self._layout, self._columns = gridded or Layout.fitted_to(kernel, Z, precision, team, Z.shape[0])

@@ -53,7 +53,7 @@ class Tiles(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _epilogues(form: tuple[str, float], precision: Any) -> dict[str, int]:
+def _epilogues(form: tuple[str, float], precision: Any) -> dict[str, Any]:
     return {
         "store": tile_epilogues.store(precision, form=form),
         "weigh_one": tile_epilogues.weigh_one(precision, form=form),
