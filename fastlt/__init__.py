@@ -23,6 +23,7 @@ _HOMES = {
     "bounds": "fastlt.bounds",
     "certify": "fastlt.certificates.certify",
     "gibbs_risk": "fastlt.certificates.gibbs",
+    "StochasticMLPClassifier": "fastlt.estimators.stochastic_mlp",
     "gram": "fastlt.kernels",
     "kernel_matmul": "fastlt.kernels",
     "nn": "fastlt.nn",

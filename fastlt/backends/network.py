@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fastlt.formulas.optimisers import MOMENTS, Optimiser
+from fastlt.formulas.posteriors import Posterior, posterior_slots
 
 
 class Network(NamedTuple):
@@ -54,6 +55,10 @@ class Rule(NamedTuple):
 
     A batch's objective is (sum of weight * loss over its rows + alpha / 2 * sum of squared non-bias parameters) / W,
     where W is the sum of its rows' weights. If W is 0, so are the objective and its gradient.
+
+    With a `posterior`, the loss is "log_loss", `cut_off` at its ceiling, and a step is `update_posterior`. Its slopes
+    are the `objective_terms` at the batch's mean loss / ceiling, and at the KL that the step before summed (0 at
+    first). `dropout` is then the posterior's, hidden units are not masked, and there is no alpha or average.
     """
 
     optimiser: Optimiser
@@ -61,10 +66,13 @@ class Rule(NamedTuple):
     average: bool = False  # keep the slot "average", a `running_mean` of the weights after each step
     dropout: float = 0.0  # of hidden units, by `formulas.noise.dropout_factor`
     seed: int = 0  # of that noise, below 2**32
+    posterior: Posterior | None = None
 
     @property
     def slots(self) -> tuple[str, ...]:
         """The names of the vectors that make up the state of training. All start at zero."""
+        if self.posterior is not None:
+            return posterior_slots(self.posterior.kind, self.optimiser.name)
         moments = (f"moment_{index}" for index in range(MOMENTS[self.optimiser.name]))
         return ("weights", *moments, *(["average"] if self.average else []))
 
@@ -77,13 +85,22 @@ class Steps(NamedTuple):
     rates: np.ndarray  # float64, one a step, for `formulas.optimisers.update`
     average_shares: np.ndarray  # float64, one a step; unused unless the rule averages
     visits: int  # rows trained on before: order[j] is visit (visits + j) mod 2**32
+    lam: float = 1.0  # of a posterior's "lambda" objective
 
 
 class Loss(NamedTuple):
-    """The two terms of an objective."""
+    """The two terms of an objective. For a posterior: the cut-off loss, and the KL after the step, not divided by W."""
 
     data: float
     penalty: float
+
+
+class Distribution(NamedTuple):
+    """Independent parameters, each 0 with probability `dropout` and otherwise N(mean, std^2). Vectors are flat."""
+
+    mean: np.ndarray
+    std: np.ndarray
+    dropout: float = 0.0
 
 
 class Training(Protocol):
@@ -121,4 +138,12 @@ class NetworkBackend(Protocol):
 
         That is "identity", "logistic", "exp", "softmax", or "argmax" for the number of the first largest score in
         each row, as int64 of shape (n,).
+        """
+
+    def draw_classes(self, network: Network, distribution: Distribution, X: Any, keys: np.ndarray) -> np.ndarray:
+        """For each uint64 key and each row, the class that an independent draw of the network predicts.
+
+        The result is int64 of shape (keys, n), with -1 where a score is not finite. Certificates rest on it: use
+        `draw_unit` and `is_parameter_kept` of `formulas.posteriors`, with the key's high word first and the row's
+        number in all of X. Callers keep n and the number of parameters below 2**31.
         """

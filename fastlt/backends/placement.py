@@ -31,10 +31,10 @@ def answers_in_kind(method: Method) -> Method:
     """For a method of X: given an array on a GPU, it returns one of the same library."""
 
     @wraps(method)
-    def answer(self: Any, X: Any) -> Any:
+    def answer(self: Any, X: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_on_gpu(X):
-            return method(self, X)
-        return gpu_arrays().from_host(method(self, gpu_arrays().as_matrix(X, "X")), X)
+            return method(self, X, *args, **kwargs)
+        return gpu_arrays().from_host(method(self, gpu_arrays().as_matrix(X, "X"), *args, **kwargs), X)
 
     return answer  # type: ignore[return-value]
 

@@ -1,15 +1,16 @@
 """The empirical risk of a randomised predictor."""
 
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from fastlt.certificates.stochastic_network import check_passes, monte_carlo_risk
 from fastlt.estimators.gaussian_posterior import GaussianPosterior
 from fastlt.estimators.sample import Sample, check_option, last_step, thawed
+from fastlt.estimators.stochastic_mlp import StochasticMLPClassifier
 from fastlt.estimators.vote import MajorityVote, member_mistakes
 
 
@@ -29,13 +30,12 @@ class GibbsRisk:
 def gibbs_risk(
     model: Any, X: Any, y: Any, delta: float = 0.05, n_passes: int = 10, random_state: Any = None
 ) -> GibbsRisk:
-    """Return the empirical Gibbs risk of a fitted `MajorityVote` or `GaussianPosterior`, alone or ending a pipeline.
+    """Return the empirical Gibbs risk of a fitted vote, `GaussianPosterior` or stochastic network, or its pipeline.
 
-    `delta`, `n_passes` and `random_state` govern the Monte-Carlo estimate where no closed form exists.
+    `delta`, `n_passes` and `random_state` govern the Monte-Carlo estimate of a network, which has no closed form.
     """
     check_option("delta", delta, below=1)
-    if not isinstance(n_passes, Integral) or n_passes < 1:
-        raise ValueError(f"n_passes must be a whole number of at least 1; got {n_passes!r}")
+    check_passes(n_passes)
     model = thawed(model)
     sample = Sample.checked(model, X, y)
     while isinstance(model, Pipeline):
@@ -46,6 +46,9 @@ def gibbs_risk(
         return _exact(member_mistakes(model.estimators_, sample) @ model.weights_)
     if isinstance(model, GaussianPosterior):
         return _exact(model.error_probabilities(sample.X, sample.y))
+    if isinstance(model, StochasticMLPClassifier):
+        estimate = monte_carlo_risk(model, sample, delta, n_passes, random_state)
+        return GibbsRisk(estimate["args"]["risk"], estimate["value"], exact=False)
     raise ValueError(f"{type(model).__name__} is not a distribution over predictors, so it has no Gibbs risk")
 
 

@@ -11,37 +11,46 @@ from fastlt import bounds
 from fastlt.certificates.certificate import Certificate, apply
 from fastlt.certificates.features import SIGN_ASSUMPTIONS, TWO_LABELS, FixedFeatures, fit_binary, fix_features
 from fastlt.certificates.method import Method
+from fastlt.certificates.stochastic_network import certify_network, check_passes
 from fastlt.estimators.feature_space import classifier_objection
 from fastlt.estimators.gaussian_posterior import GaussianPosterior
 from fastlt.estimators.sample import Sample, check_option, is_frozen, last_step, mistakes, thawed
+from fastlt.estimators.stochastic_mlp import StochasticMLPClassifier
 from fastlt.estimators.vote import MajorityVote, member_mistakes
 
 
 @dataclass(frozen=True)
 class PacBayes(Method):
-    """Certify a `MajorityVote`, a `GaussianPosterior`, or a binary linear or kernel classifier.
+    """Certify a `MajorityVote`, `GaussianPosterior` or `StochasticMLPClassifier`, or a binary linear or kernel model.
 
     Parameters
     ----------
     reserve : float
         The share of rows set aside to fit preprocessing or gamma="scale", if there is any. A vote with members to fit
-        uses its own `validation_fraction` instead, and its preprocessing shares their rows.
+        uses its own `validation_fraction` instead, and its preprocessing shares their rows. So does a network
+        that learns its prior, with its `prior_fraction`.
+    n_passes : int
+        For a stochastic network: the passes over the rows that estimate its empirical risk.
     """
 
     reserve: float = 0.1
+    n_passes: int = 20
     name = "pac-bayes"
 
     def __post_init__(self) -> None:
         check_option("reserve", self.reserve, below=1)
+        check_passes(self.n_passes)
 
     def objection(self, estimator: Any) -> str | None:
         final = thawed(last_step(estimator))
-        if isinstance(final, (MajorityVote, GaussianPosterior)):
+        if isinstance(final, (MajorityVote, GaussianPosterior, StochasticMLPClassifier)):
             return None
         return classifier_objection(final)
 
     def certify(self, estimator: Any, sample: Sample, delta: float, rng: np.random.Generator) -> Certificate:
         final = last_step(estimator)
+        if isinstance(thawed(final), StochasticMLPClassifier):
+            return certify_network(estimator, sample, delta, rng, self.reserve, self.n_passes)
         if isinstance(thawed(final), MajorityVote):
             final.prior_weights()
             trains = not is_frozen(final) and final.needs_training()

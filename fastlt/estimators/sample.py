@@ -60,7 +60,7 @@ class Sample:
         The split reads no values: stratifying it would make the rows dependent.
         """
         if len(self) < 2:
-            raise ValueError("splitting the sample needs at least 2 rows; got 1")
+            raise ValueError("splitting the sample needs at least 2 rows; got 1 sample")
         size = min(max(round(fraction * len(self)), 1), len(self) - 1)
         order = rng.permutation(len(self))
         return order[size:], order[:size]

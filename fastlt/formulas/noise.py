@@ -3,12 +3,14 @@
 Words are 32-bit integers: uint32 arrays in NumPy, I32 values when traced.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA
+_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(7))]  # sin(x) / x in x^2, good to 7e-10
 
 
 def threefry(key: tuple[Any, Any], counter: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -35,3 +37,17 @@ def is_kept(word: Any, threshold: Any) -> Any:
 def dropout_factor(seed: Any, layer: Any, visit: Any, unit: Any, threshold: Any, boost: Any) -> Any:
     """0, or `boost` = 1 / (1 - rate), for a unit of hidden layer 0, 1, ... `visit` counts earlier rows."""
     return np.where(is_kept(threefry((seed, layer), (unit, visit))[0], threshold), boost, 0)
+
+
+def normal(words: tuple[Any, Any], one: Any) -> Any:
+    """A standard normal number from two random words, by Box and Muller's transform. `one` is 1 in its precision.
+
+    The radius takes 39 bits, so the tails are right out to 7.4, and the angle takes 24.
+    """
+    uniform = ((words[0] >> 1) * one + ((words[1] & 255) * one + 0.5) * 2.0**-8) * 2.0**-31
+    # The sine of an angle in (-pi/2, pi/2) has the law of the cosine of any angle, and needs no range reduction.
+    angle = ((words[1] >> 8) * one - 2.0**23 + 0.5) * (math.pi * 2.0**-24)
+    square, series = angle * angle, _SINE[0]
+    for coefficient in _SINE[1:]:
+        series = square * series + coefficient
+    return np.sqrt(np.maximum(0, -2 * np.log(uniform))) * angle * series

@@ -139,7 +139,7 @@ def _next_steps(order: np.ndarray, rule: Rule, plan: Plan, history: History, mom
     return steps
 
 
-def _orders(rows: np.ndarray, sampling: str, random: np.random.RandomState) -> Iterator[np.ndarray]:
+def epoch_orders(rows: np.ndarray, sampling: str, random: np.random.RandomState) -> Iterator[np.ndarray]:
     """Each epoch's rows. Permutations draw on `random` as scikit-learn does, so that a seed gives its batches."""
     order = rows.astype(np.int64)
     while True:
@@ -168,7 +168,7 @@ def train_in_epochs(
         # A warm start competes too, but on today's validation rows: its recorded score may be from others.
         best = training.read(result_slot)
         history.best_score = score(best) if history.scores else -math.inf
-    orders = _orders(rows, plan.sampling, random)
+    orders = epoch_orders(rows, plan.sampling, random)
     with progress_bar(plan.max_epochs, "epoch", plan.verbose) as advance:
         for epoch in range(1, plan.max_epochs + 1):
             terms = training.run(_next_steps(next(orders), rule, plan, history, momentum))

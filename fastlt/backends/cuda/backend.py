@@ -11,7 +11,7 @@ from fastlt.backends.cuda import arrays, driver, foreign, matrices, networks, pr
 from fastlt.backends.cuda.dual_state import CudaDualState
 from fastlt.backends.dual import DualProblems, DualState
 from fastlt.backends.interface import Groups, Matrix
-from fastlt.backends.network import Examples, Network, NetworkBackend, Rule, Training
+from fastlt.backends.network import Distribution, Examples, Network, NetworkBackend, Rule, Training
 from fastlt.formulas.kernels import Kernel
 
 
@@ -56,9 +56,14 @@ class CudaBackend:
         return matrices.dense(self.device, X)
 
     def start_training(self, network: Network, examples: Examples, rule: Rule) -> Training:
+        if rule.posterior is not None:
+            raise NotImplementedError("stochastic networks are trained on the CPU only: use device='cpu'")
         return networks.CudaTraining(self.device, network, examples, rule)
 
     def predict(
         self, network: Network, coefs: Sequence[np.ndarray], intercepts: Sequence[np.ndarray], X: Any, output: str
     ) -> np.ndarray:
         return networks.predict(self.device, network, coefs, intercepts, X, output)
+
+    def draw_classes(self, network: Network, distribution: Distribution, X: Any, keys: np.ndarray) -> np.ndarray:
+        raise NotImplementedError("stochastic networks predict on the CPU only: use device='cpu'")

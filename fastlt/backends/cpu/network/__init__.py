@@ -8,8 +8,9 @@ from scipy import sparse
 
 from fastlt.backends.cpu.compiling import as_input
 from fastlt.backends.cpu.network.prediction import predict
+from fastlt.backends.cpu.network.sampling import draw_classes
 from fastlt.backends.cpu.network.training import CpuTraining
-from fastlt.backends.network import Examples, Network, Rule, Training
+from fastlt.backends.network import Distribution, Examples, Network, Rule, Training
 
 
 class CpuNetworks(NamedTuple):
@@ -27,3 +28,6 @@ class CpuNetworks(NamedTuple):
         self, network: Network, coefs: Sequence[np.ndarray], intercepts: Sequence[np.ndarray], X: Any, output: str
     ) -> np.ndarray:
         return predict(network, coefs, intercepts, X, output, self.n_jobs)
+
+    def draw_classes(self, network: Network, distribution: Distribution, X: Any, keys: np.ndarray) -> np.ndarray:
+        return draw_classes(network, distribution, X, keys, self.n_jobs)

@@ -55,6 +55,10 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
+def panel_width(dtype: Any) -> int:
+    return TILE_VECTORS * lanes_of(dtype)
+
+
 def row_pitch(columns: int, dtype: Any) -> int:
     """Whole vectors. A long row takes an odd number of cache lines, so that a column spreads over all cache sets."""
     line = CACHE_LINE // np.dtype(dtype).itemsize
@@ -76,7 +80,7 @@ class Memory:
         dtype = X.dtype
         fields = {
             "itemsize": dtype.itemsize,
-            "panel": TILE_VECTORS * lanes_of(dtype),
+            "panel": panel_width(dtype),
             "dense_product": dense_product(dtype, ragged=ragged),
             "transpose": transpose(dtype),
         }
@@ -130,7 +134,7 @@ class Packing:
         self.layers: list[Panels] = []
         self.size = 0
         for fan_in, fan_out in pairwise(network.sizes):
-            width = min(round_up(fan_out, lanes_of(dtype)), TILE_VECTORS * lanes_of(dtype))
+            width = min(round_up(fan_out, lanes_of(dtype)), panel_width(dtype))
             self.layers.append(Panels(fan_in, fan_out, self.size, -(-fan_out // width), width))
             self.size += self.layers[-1].strips * self.layers[-1].step
 

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from fastlt.backends.cpu.network.sweeps import LOSS_CEILING
 from fastlt.backends.cpu.routines import Code, Doubles, Int, Ints, Pointer, Reals, Variable, routine
 from fastlt.backends.tracing import F32, F64, I32, I64, type_suffix
 from fastlt.formulas.layers import activate, output_loss, softmax_derivative, softmax_loss
+from fastlt.formulas.posteriors import cut_off
 
 
 def _pick(source: Pointer, indices: Any, mask: Any) -> Any:
@@ -52,6 +54,7 @@ def differentiate_loss(
     targets: Reals,
     weights: Reals,
     sums: Doubles,
+    settings: Doubles,
     *,
     loss: str,
     weighted: bool,
@@ -67,9 +70,12 @@ def differentiate_loss(
             label = _pick(targets, examples, inside).cast(code.lane_numbers().element)
             true_score = _pick(block, label.cast(I64) * pitch + code.lane_numbers(), inside)
             top, total = _exponentiate(block, pitch, outputs)
-            row_loss.value, reciprocal = softmax_loss(true_score, top, total), 1 / total
+            row_loss.value, pull = cut_off(
+                softmax_loss(true_score, top, total), weight, code.full(settings[LOSS_CEILING])
+            )
+            reciprocal = 1 / total
             for output, line in _lines(block, pitch, outputs):
-                line.store(0, softmax_derivative(line.load() * reciprocal, label == output) * weight)
+                line.store(0, softmax_derivative(line.load() * reciprocal, label == output) * pull)
         else:
             for output, line in _lines(block, pitch, outputs):
                 value, derivative = output_loss(loss, line.load(), _pick(targets + output, examples * outputs, inside))
@@ -96,11 +102,16 @@ def write_predictions(
 
 
 @routine
-def write_winners(code: Code, out: Ints, scores: Reals, pitch: Int, outputs: Int, rows: Int) -> None:
-    """out[r] = the first output with the largest score in row r."""
+def write_winners(
+    code: Code, out: Ints, scores: Reals, pitch: Int, outputs: Int, rows: Int, *, flags_overflow: bool
+) -> None:
+    """out[r] = the first output with the largest score in row r; if it `flags_overflow`, -1 unless all are finite."""
     for first in code.range(0, rows, code.lanes):
         top, winner = Variable(scores.load(first)), Variable(code.lane_numbers().like(0))
+        zero_if_finite = Variable(code.full(0))
         for output, line in _lines(scores + first, pitch, outputs):
             winner.value = np.where(line.load() > top.value, winner.value.like(output), winner.value)
             top.value = np.maximum(line.load(), top.value)
-        out.store(first, winner.value, code.lane_numbers() < rows - first)
+            zero_if_finite.value = zero_if_finite.value + line.load() * 0
+        result = np.where(zero_if_finite.value == 0, winner.value, -1) if flags_overflow else winner.value
+        out.store(first, result, code.lane_numbers() < rows - first)

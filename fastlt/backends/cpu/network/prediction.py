@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastlt.backends.cpu.compiling import as_input, compiled
+from fastlt.backends.cpu.compiling import as_input, compiled, inner
 from fastlt.backends.cpu.network.layout import (
     COMMON_FIELDS,
     WEIGHT_FIELDS,
@@ -13,6 +13,7 @@ from fastlt.backends.cpu.network.layout import (
     Packing,
     aligned_zeros,
     multiply,
+    panel_width,
     record_type,
     records,
     row_pitch,
@@ -26,8 +27,31 @@ from fastlt.backends.network import Network
 
 _LAYER = record_type(*WEIGHT_FIELDS)
 _PLAN = record_type(*COMMON_FIELDS, "activate", "finish", "rows", "block", "pitch", "out", "out_row_bytes")
-_BLOCK_UNIT = 48  # whole tiles and whole vectors of rows, on every target
-_WORTH_PACKING = 400  # rows
+BLOCK_UNIT = 48  # whole tiles and whole vectors of rows, on every target
+WORTH_PACKING = 400  # rows
+
+
+def describe_layers(
+    memory: Memory, network: Network, coefs: Any, intercepts: Any, dtype: np.dtype, in_place: bool
+) -> np.ndarray:
+    """A record for each layer, of the caller's own arrays if `in_place`, or else of a packed copy."""
+    if not in_place:
+        packing = Packing(network, dtype)
+        packed = memory.keep(packing.pack(aligned_zeros(packing.size, dtype), coefs, intercepts))
+        return records(_LAYER, *(panels.describe(packed, dtype.itemsize) for panels in packing.layers))
+    layers, panel = [], panel_width(dtype)
+    for coef, intercept in zip(coefs, intercepts, strict=True):
+        places = (memory.keep(as_input(coef, dtype)), memory.keep(as_input(intercept, dtype)))
+        layers.append((*coef.shape, *places, coef.shape[1], panel))
+    return np.array(layers, _LAYER)
+
+
+@inner
+def input_rows(plan: Any, features: int, first: int) -> tuple[int, int, int]:
+    """The rows of the plan's matrix from `first` on, as a source for `multiply`."""
+    if plan.bounds:
+        return plan.bounds + 8 * first, plan.bounds + 8 * (first + 1), 1
+    return plan.values + first * features * plan.itemsize, features, 0
 
 
 @tasks
@@ -36,10 +60,7 @@ def _predict_block(task: int, plan: Any, layers: np.ndarray, parameter: float) -
     rows, half = min(plan.block, plan.rows - first), plan.block * plan.pitch * size
     space = scratch(2 * half, np.uint8)
     here, there = address(space, 0), address(space, half)
-    if plan.bounds:
-        source = (plan.bounds + 8 * first, plan.bounds + 8 * (first + 1), 1)
-    else:
-        source = (plan.values + first * layers[0].fan_in * size, layers[0].fan_in, 0)
+    source = input_rows(plan, layers[0].fan_in, first)
     for index in range(len(layers)):
         layer = layers[index]
         for column in range(0, layer.fan_out, plan.panel):
@@ -69,31 +90,24 @@ def predict(
     n_jobs: int | None,
 ) -> np.ndarray:
     rows, dtype, memory = X.shape[0], X.dtype, Memory()
-    in_place = rows < _WORTH_PACKING
-    common = memory.describe_input(X, ragged=in_place)
-    if in_place:
-        layers = []
-        for coef, intercept in zip(coefs, intercepts, strict=True):
-            places = (memory.keep(as_input(coef, dtype)), memory.keep(as_input(intercept, dtype)))
-            layers.append(dict(zip(WEIGHT_FIELDS, (*coef.shape, *places, coef.shape[1], common["panel"]), strict=True)))
-    else:
-        packing = Packing(network, dtype)
-        packed = memory.keep(packing.pack(aligned_zeros(packing.size, dtype), coefs, intercepts))
-        layers = [panels.describe(packed, dtype.itemsize) for panels in packing.layers]
+    in_place = rows < WORTH_PACKING
+    layers = describe_layers(memory, network, coefs, intercepts, dtype, in_place)
     out = np.empty(rows, np.int64) if output == "argmax" else np.empty((rows, network.sizes[-1]), dtype)
-    plan = common | {
+    plan = memory.describe_input(X, ragged=in_place) | {
         "activate": activate_block(dtype, name=network.activation),
-        "finish": write_winners(dtype) if output == "argmax" else write_predictions(dtype, output=output),
+        "finish": write_winners(dtype, flags_overflow=False)
+        if output == "argmax"
+        else write_predictions(dtype, output=output),
         "rows": rows,
-        "block": _BLOCK_UNIT if in_place else 2 * _BLOCK_UNIT,
+        "block": BLOCK_UNIT if in_place else 2 * BLOCK_UNIT,
         "pitch": row_pitch(max(network.sizes[1:]), dtype),
         "out": memory.keep(out),
         "out_row_bytes": out.itemsize * (1 if output == "argmax" else network.sizes[-1]),
     }
 
     def run(board: np.ndarray, _: Memory) -> None:  # holds the memory even if an interrupted caller has moved on
-        _predict(board, records(_PLAN, plan), records(_LAYER, *layers), float(network.parameter))
+        _predict(board, records(_PLAN, plan), layers, float(network.parameter))
 
-    with Team(n_jobs if rows > _BLOCK_UNIT else 1) as team:
+    with Team(n_jobs if rows > BLOCK_UNIT else 1) as team:
         team.run(run, memory, work=rows * (2.0 * network.n_parameters + 2000))
     return out

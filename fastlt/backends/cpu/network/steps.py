@@ -21,7 +21,7 @@ from numba.extending import intrinsic
 from fastlt.backends.cpu.compiling import compiled, inner
 from fastlt.backends.cpu.microkernel import TILE_VECTORS
 from fastlt.backends.cpu.network.layout import COMMON_FIELDS, WEIGHT_FIELDS, multiply, record_type
-from fastlt.backends.cpu.network.sweeps import AVERAGE_SHARE, BATCH_LOSS, GRADIENT_SCALE, RATE
+from fastlt.backends.cpu.network.sweeps import AVERAGE_SHARE, BATCH_LOSS, GRADIENT_SCALE, LAST_PENALTY, RATE, VISIT
 from fastlt.backends.cpu.routines import CACHE_LINE, address, call
 from fastlt.backends.cpu.tasks import CANCELLED, tasks
 from fastlt.backends.cpu.vectors import REGISTER_BYTES
@@ -29,7 +29,7 @@ from fastlt.backends.tracing import I64
 
 LAYER = record_type(
     *WEIGHT_FIELDS,
-    *("index", "is_hidden", "is_sparse", "panels", "update_tasks"),
+    *("index", "offset", "is_hidden", "is_sparse", "panels", "update_tasks"),
     *("inputs", "input_pitch"),
     *("outputs", "slopes", "deltas", "pitch"),  # each (chunk rows, pitch)
     *("forward_block", "backward_block", "update_block"),  # rows in a task
@@ -105,7 +105,7 @@ def _loss(task: int, plan: Any, layer: Any, order: int, rows: int) -> None:
     place, lines = top * layer.pitch * plan.itemsize, plan.score_lines + task * plan.score_step * plan.itemsize
     call(plan.transpose, lines, LOSS_BLOCK, layer.outputs + place, layer.pitch, count, layer.fan_out)
     call(plan.differentiate_loss, lines, LOSS_BLOCK, layer.fan_out, count, order + 8 * top, plan.targets,
-         plan.row_weights, plan.sums + 8 * SUMS_PITCH * task)  # fmt: skip
+         plan.row_weights, plan.sums + 8 * SUMS_PITCH * task, plan.settings)  # fmt: skip
     call(plan.transpose, layer.deltas + place, layer.pitch, lines, LOSS_BLOCK, layer.fan_out, count)
 
 
@@ -146,7 +146,8 @@ def _update(task: int, plan: Any, layer: Any, rows: int, shards: int, resumes: b
     while top < stop + (stop == layer.fan_in):  # the last block goes on to the bias
         is_bias = top == layer.fan_in
         height = 1 if is_bias else min(_GRADIENT_ROWS, stop - top)
-        weights = layer.weights + (panel * layer.panel_step + top * pitch) * size
+        offset = panel * layer.panel_step + top * pitch
+        weights = layer.weights + offset * size
         out = space if applies else weights + plan.to_gradient
         start, start_pitch = (weights + plan.to_gradient, pitch) if resumes else (plan.zeros, 0)
         if shards:
@@ -161,7 +162,7 @@ def _update(task: int, plan: Any, layer: Any, rows: int, shards: int, resumes: b
                  step, rows, weights if applies else out, plan.slot_step, plan.slots if applies else 1)  # fmt: skip
         if applies:
             call(plan.update, weights, plan.slot_step, out, pitch, height, columns, plan.settings,
-                 0.0 if is_bias else 1.0, plan.sums + 8 * SUMS_PITCH * task)  # fmt: skip
+                 0.0 if is_bias else 1.0, plan.sums + 8 * SUMS_PITCH * task, layer.offset + offset)  # fmt: skip
         top += height
 
 
@@ -246,7 +247,7 @@ def take_steps(
     for step in range(len(rates)):
         begin, end = step * batch_size, min((step + 1) * batch_size, len(order))
         shards = min(len(plans), end - begin)
-        settings[RATE], settings[AVERAGE_SHARE] = rates[step], average_shares[step]
+        settings[RATE], settings[AVERAGE_SHARE], settings[VISIT] = rates[step], average_shares[step], visits + begin
         _sweep(board, shards, board, plans, layers, settings, sums, order, (begin, end, shards), visits,
                applies and shards == 1)  # fmt: skip
         loss = mass = penalty = 0.0
@@ -259,7 +260,8 @@ def take_steps(
             penalty += _collect(sums, 0, layer.update_tasks, 0)
         share = (end - begin) / len(order)
         data_term += settings[BATCH_LOSS] * share
-        penalty_term += penalty * settings[GRADIENT_SCALE] * share
+        penalty_term += penalty * share
+        settings[LAST_PENALTY] = penalty
         if board[CANCELLED] or not math.isfinite(data_term + penalty_term):
             break
     return data_term, penalty_term

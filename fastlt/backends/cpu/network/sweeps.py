@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from fastlt.backends.cpu.routines import Code, Double, Doubles, Int, Real, Reals, Variable, routine
 from fastlt.backends.tracing import F64, I32
 from fastlt.formulas.layers import activate
 from fastlt.formulas.noise import dropout_factor
 from fastlt.formulas.optimisers import MOMENTS, Optimiser, running_mean, update
+from fastlt.formulas.posteriors import Posterior, objective_terms, posterior_slots, update_posterior, weight_noise
 
 # Places in `settings`, the numbers that routines read at run time so that their code does not depend on them.
-ACTIVATION_PARAMETER, SEED, DROP_THRESHOLD, DROP_BOOST, ALPHA = range(5)
-OPTIMISER = 5  # then the numeric fields of an Optimiser
-RATE, AVERAGE_SHARE, GRADIENT_SCALE, BATCH_LOSS, N_SETTINGS = range(OPTIMISER + 4, OPTIMISER + 9)  # new at each step
+ACTIVATION_PARAMETER, SEED, DROP_THRESHOLD, DROP_BOOST, ALPHA, LOSS_CEILING, LAMBDA = range(7)
+RATE, AVERAGE_SHARE, VISIT, GRADIENT_SCALE, BATCH_LOSS, LAST_PENALTY = range(7, 13)  # new at each step
+OPTIMISER, POSTERIOR, N_SETTINGS = 13, 17, 23  # the numeric fields of those two records
 
 
 def cells(code: Code, rows: Any, columns: Any) -> Iterator[tuple[Any, Any]]:
@@ -105,6 +108,7 @@ def update_block(
     settings: Doubles,
     penalised: Double,
     penalty: Doubles,
+    first_parameter: Int,
     *,
     name: str,
     average: bool,
@@ -126,4 +130,45 @@ def update_block(
         state = [weight, *moments, *([running_mean(slots[-1].load(place), weight, share)] if average else [])]
         for slot, value in zip(slots, state, strict=False):
             slot.store(place, value)
-    penalty[0] = penalty[0] + squares.value.fold().cast(F64) * alpha * 0.5
+    penalty[0] = penalty[0] + squares.value.fold().cast(F64) * alpha * 0.5 * settings[GRADIENT_SCALE]
+
+
+@routine
+def update_posterior_block(
+    code: Code,
+    weights: Reals,
+    slot_step: Int,
+    gradients: Reals,
+    pitch: Int,
+    rows: Int,
+    columns: Int,
+    settings: Doubles,
+    penalised: Double,
+    penalty: Doubles,
+    first_parameter: Int,
+    *,
+    name: str,
+    kind: str,
+    objective: str,
+) -> None:
+    """Stands in for `update_block`, and adds the block's new KL to `penalty`. Padding is left at zero."""
+    optimiser, numbers = read_optimiser(settings, name), [settings[place] for place in range(POSTERIOR, N_SETTINGS)]
+    exact, posterior = Posterior(kind, objective, *numbers), Posterior(kind, objective, *map(code.full, numbers))
+    risk = settings[BATCH_LOSS] / exact.loss_ceiling
+    _, risk_slope, kl_slope = objective_terms(exact, risk, settings[LAST_PENALTY], settings[LAMBDA])
+    scale, kl_slope = code.full(settings[GRADIENT_SCALE] * risk_slope / exact.loss_ceiling), code.full(kl_slope)
+    seed, visit, threshold = (read_word(settings, place) for place in (SEED, VISIT, DROP_THRESHOLD))
+    slots = {slot: weights + index * slot_step for index, slot in enumerate(posterior_slots(kind, name))}
+    rate, kl = code.full(settings[RATE]), Variable(code.full(0))
+    for row, column in cells(code, rows, columns):
+        place, inside = row * pitch + column, code.lane_numbers() < columns - column
+        parameters = code.lane_numbers().cast(I32) + (first_parameter + place)
+        draw = weight_noise(kind, seed, visit, parameters, threshold, code.full(1))
+        state = {slot: values.load(place) for slot, values in slots.items()}
+        changed, share = update_posterior(
+            posterior, optimiser, state, gradients.load(place) * scale, kl_slope, rate, draw
+        )
+        for slot, value in changed.items():
+            slots[slot].store(place, np.where(inside, value, 0))
+        kl.value = kl.value + np.where(inside, share, 0)
+    penalty[0] = penalty[0] + kl.value.fold().cast(F64)

@@ -32,7 +32,8 @@ class CpuTraining:
         # Slots a whole number of pages apart would share cache sets, and their loads would wait on each other's stores.
         slot_step = round_up(self._packing.size, _PAGE // X.dtype.itemsize) + 7 * CACHE_LINE // X.dtype.itemsize
         self._state = aligned_zeros(len(rule.slots) * slot_step, X.dtype).reshape(-1, slot_step)
-        self._keeps_slopes = sweeps.keeps_slopes(network.activation, rule.dropout > 0)
+        self._drops_units = rule.dropout > 0 and rule.posterior is None
+        self._keeps_slopes = sweeps.keeps_slopes(network.activation, self._drops_units)
         self._settings = self._initial_settings()
         self._memory = Memory()
         self._fields = (
@@ -62,6 +63,7 @@ class CpuTraining:
         self._packing.pack(self._state[self._rule.slots.index(slot)], *self._network.split(flat))
 
     def run(self, steps: Steps) -> Loss:
+        self._settings[sweeps.LAMBDA] = steps.lam
         return Loss(*self._take(steps, applies=True))
 
     def loss_and_gradient(self) -> tuple[Loss, np.ndarray]:
@@ -80,19 +82,27 @@ class CpuTraining:
         settings[sweeps.ACTIVATION_PARAMETER], settings[sweeps.ALPHA] = self._network.parameter, rule.alpha
         settings[sweeps.SEED], settings[sweeps.DROP_THRESHOLD] = rule.seed, drop_threshold(rule.dropout)
         settings[sweeps.DROP_BOOST] = 1 / (1 - rule.dropout)
-        settings[sweeps.OPTIMISER : sweeps.RATE] = rule.optimiser[1:]
+        settings[sweeps.OPTIMISER : sweeps.POSTERIOR] = rule.optimiser[1:]
+        settings[sweeps.LOSS_CEILING] = np.inf if rule.posterior is None else rule.posterior.loss_ceiling
+        if rule.posterior is not None:
+            settings[sweeps.POSTERIOR :] = rule.posterior[2:]
         return settings
 
     def _routines(self, examples: Examples) -> dict[str, int]:
         network, rule, dtype = self._network, self._rule, self._dtype
+        if rule.posterior is None:
+            update = sweeps.update_block(dtype, name=rule.optimiser.name, average=rule.average)
+        else:
+            kind, objective = rule.posterior.kind, rule.posterior.objective
+            update = sweeps.update_posterior_block(dtype, name=rule.optimiser.name, kind=kind, objective=objective)
         return {
             "gather": (gather_dense if self._row_lengths is None else gather_sparse)(dtype),
-            "activate": sweeps.activate_for_training(dtype, name=network.activation, dropout=rule.dropout > 0),
+            "activate": sweeps.activate_for_training(dtype, name=network.activation, dropout=self._drops_units),
             "differentiate_loss": differentiate_loss(dtype, loss=network.loss, weighted=examples.weights is not None),
             "apply_slopes": sweeps.apply_slopes(dtype, name="" if self._keeps_slopes else network.activation),
             "gradient_product": gradient_product(dtype),
             "add_up": sweeps.add_up(dtype),
-            "update": sweeps.update_block(dtype, name=rule.optimiser.name, average=rule.average),
+            "update": update,
         }
 
     def _take(self, steps: Steps, applies: bool) -> tuple[float, float]:

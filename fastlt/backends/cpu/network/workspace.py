@@ -100,6 +100,7 @@ class Workspace:
             update_block = max(_task_rows(chunk), round_up(panels.fan_in // 64, 24))
             layer |= {
                 "index": index,
+                "offset": panels.offset,
                 "is_hidden": is_hidden,
                 "is_sparse": is_sparse and not index,
                 "panels": panels.strips,
