@@ -44,6 +44,7 @@ _PURE = {
     "extractelement": operator.getitem,
     "insertelement": lambda vector, value, lane: (*vector[:lane], value, *vector[lane + 1 :]),
     "__nv_ffsll": lambda x: np.bitwise_count((x ^ (x - 1)).view(np.uint64)).astype(np.int32),
+    ".pragma": lambda: None,
     "max.NaN.f32": np.maximum,
     "min.NaN.f32": np.minimum,
     "sqrt.approx.f32": np.sqrt,
@@ -70,14 +71,19 @@ def _in_program_order(entry):
     return order[::-1]
 
 
+def trace(kernel, capability):
+    function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), kernel.parameter_types), kernel.name)
+    builder = ir.IRBuilder(function.append_basic_block())
+    shared_bytes = kernel.trace(builder, function.args, capability)
+    builder.ret_void()
+    return function, shared_bytes
+
+
 class _Program:
     """A traced kernel as lists of (function, slot of the result, slots of the operands, needs the threads)."""
 
     def __init__(self, kernel, capability):
-        function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), kernel.parameter_types), kernel.name)
-        builder = ir.IRBuilder(function.append_basic_block())
-        self.shared_bytes = kernel.trace(builder, function.args, capability)
-        builder.ret_void()
+        function, self.shared_bytes = trace(kernel, capability)
         self.initial, self._slots = [], {}
         self.parameters = [(self._slot(argument), _dtype(argument.type)) for argument in function.args]
         order = _in_program_order(function.entry_basic_block)

@@ -29,6 +29,7 @@ from fastlt.backends.cuda.language import Code, Scalar, element_of, pointer_to
 from fastlt.backends.tracing import F32, F64, I32, I64
 
 THREADS = 256
+_LOCAL_MEMORY = r"\b[1-9]\d* bytes (?:stack frame|spill \w+)"
 _FORMATS = {I32: "i", I64: "q", F32: "f", F64: "d"}  # as `struct` and NumPy spell them
 
 
@@ -38,7 +39,7 @@ class Binary(NamedTuple):
 
 
 class Kernel:
-    """A kernel's source with its precision and options chosen. `resident` blocks are to fit one multiprocessor."""
+    """A kernel's source with its precision and options chosen. `resident` blocks should fit a multiprocessor."""
 
     def __init__(self, body: Callable[..., None], dtype: str, threads: int, resident: int, options: Any) -> None:
         self.body, self.dtype, self.threads, self.resident, self.options = body, dtype, threads, resident, options
@@ -86,8 +87,8 @@ def kernel(body: Callable[..., None]) -> Callable[..., Kernel]:
     return choose
 
 
-def to_ptx(source: Kernel, capability: tuple[int, int]) -> tuple[str, int]:
-    """The kernel as PTX, and its bytes of shared memory. This needs no GPU."""
+def _compile(source: Kernel, capability: tuple[int, int], resident: int) -> tuple[bytes, int]:
+    """The kernel in NVVM's form for link-time optimisation, and its bytes of shared memory."""
     vars(np).setdefault("row_stack", lambda arrays: np.vstack(arrays))  # numba-cuda looks it up; NumPy 2.5 dropped it
     from numba import cuda
     from numba.cuda.extending import intrinsic
@@ -107,18 +108,35 @@ def to_ptx(source: Kernel, capability: tuple[int, int]) -> tuple[str, int]:
         emit(arguments)
 
     arguments = numba.types.Tuple([numba.from_dtype(np.dtype(letter)) for letter in source.layout.format])
-    ptx, _ = cuda.compile_ptx(entry, (arguments,), cc=capability, launch_bounds=(source.threads, source.resident))
-    (mangled,) = re.findall(r"\.entry (\w+)", ptx)
-    return ptx.replace(mangled, source.name), shared_bytes[0]
+    entry.__name__ = entry.__qualname__ = source.name  # for profilers
+    options = {"cc": capability, "launch_bounds": (source.threads, resident)}
+    return cuda.compile(entry, (arguments,), device=False, abi="numba", output="ltoir", **options)[0], shared_bytes[0]
 
 
-def assemble(ptx: str, capability: tuple[int, int]) -> tuple[bytes, str]:
-    """Machine code, and the assembler's report. The driver would refuse the PTX of a toolkit newer than itself."""
+def _assemble(code: bytes, capability: tuple[int, int]) -> tuple[bytes, str]:
+    """Machine code, and the assembler's report.
+
+    The driver would refuse the PTX of a newer toolkit. The linker would take it, but with calls that cost registers.
+    """
     from cuda.core import Linker, LinkerOptions, ObjectCode
 
-    options = LinkerOptions(arch="sm_{}{}".format(*capability), verbose=True, ptxas_options=["-v"], no_cache=True)
-    linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
+    arch = "sm_{}{}".format(*capability)
+    options = LinkerOptions(arch=arch, link_time_optimization=True, verbose=True, ptxas_options=["-v"], no_cache=True)
+    linker = Linker(ObjectCode.from_ltoir(code), options=options)
     return bytes(linker.link("cubin").code), linker.get_info_log()
+
+
+def compile_for(source: Kernel, capability: tuple[int, int]) -> tuple[Binary, list[str]]:
+    """The machine code, and what the assembler could not keep in registers. This needs no GPU.
+
+    It is made for as many resident blocks, up to those wanted, as leave a thread enough registers.
+    """
+    for resident in range(source.resident, 0, -1):
+        code, shared_bytes = _compile(source, capability, resident)
+        cubin, report = _assemble(code, capability)
+        if not (local_memory := re.findall(_LOCAL_MEMORY, report)):
+            break
+    return Binary(cubin, shared_bytes), local_memory
 
 
 @cache
@@ -146,8 +164,7 @@ def build(source: Kernel, capability: tuple[int, int]) -> Binary:
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
             return Binary(stored[36:], int.from_bytes(stored[32:36]))
-    ptx, shared_bytes = to_ptx(source, capability)
-    cubin, _ = assemble(ptx, capability)
+    (cubin, shared_bytes), _ = compile_for(source, capability)
     record = shared_bytes.to_bytes(4) + cubin
     with suppress(OSError):  # a folder that cannot be written costs the next process a compilation, and nothing more
         path.parent.mkdir(parents=True, exist_ok=True)

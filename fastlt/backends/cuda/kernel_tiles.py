@@ -95,10 +95,15 @@ class KernelTile:
 
     def sweep(self, first_row: Any, first_column: Any, last_column: Any) -> Iterator[tuple[Any, list[list[Any]]]]:
         numbers, tile = self.numbers, self.tile
-        for column, sums in tile.sweep(first_row, first_column, last_column):
-            if self.method.raw_types:
-                xs = [self.x.norms[self.left.locate(first_row + r)] for r in tile.rows]
-                zs = [self.z.norms[self.right.locate(column + c)] for c in tile.columns]
+        fetched: list[Any] = []
+        xs = [self.x.norms[self.left.locate(first_row + r)] for r in tile.rows if self.method.raw_types]
+
+        def fetch_norms(column: Any) -> None:
+            fetched.extend(self.z.norms[self.right.locate(column + c)] for c in tile.dealt_columns if xs)
+
+        for column, sums in tile.sweep(first_row, first_column, last_column, fetch_norms):
+            if xs:
+                zs = tile.collect(fetched)
                 factor = -2 * numbers.scale
                 scaled = [
                     [t * factor + (x + z) for t, z in zip(row, zs, strict=True)]
@@ -119,16 +124,16 @@ class KernelTile:
         far = [reach > safe_reach(name, precision) / 2 for reach in reaches]  # tensor cores round a little worse
         values = [code.variable(s) for row in scaled for s in row]
         assert len(values) <= 64
-        with code.when(reduce(np.bitwise_or, far)):
+        with code.when(code.in_any_lane(reduce(np.bitwise_or, far))):
             doubtful = code.variable(0, I64)
             for r, (row, reach) in enumerate(zip(scaled, reaches, strict=True)):
                 zone = cancellation_zone(name, precision, reach)
                 bits = sum(np.where(s * sign >= zone, 0, 1 << c) for c, s in enumerate(row))
                 doubtful.value = doubtful.value | (code.integer(np.where(far[r], bits, 0)).cast(I64) << r * wide)
-            for _ in code.repeat_while(lambda: doubtful.value != 0):
-                which = doubtful.value.lowest_bit()
+            for _ in code.repeat_while(lambda: code.in_any_lane(doubtful.value != 0)):
+                which = doubtful.value.lowest_bit()  # -1 in a lane that has finished
                 doubtful.value = doubtful.value & (doubtful.value - 1)
-                row, column = tile.position(which // wide, which % wide)
+                row, column = tile.position(np.maximum(which, 0) // wide, which & (wide - 1))
                 exact = self._distance(self.left.locate(first_row + row), self.right.locate(first_column + column))
                 for place, value in enumerate(values):
                     value.value = np.where(which == place, exact, value.value)
@@ -141,8 +146,11 @@ class KernelTile:
             for rows, dtype, line in zip((self.x, self.z), self.method.raw_types or (), (i, j), strict=True)
         )
         total = code.variable(0, code.real)
-        for k in code.range(0, features):
-            total.value = total.value + measure_term(SQUARED, x[k], z[k])
+        for first in code.range(0, features, 4):
+            code.do_not_unroll()  # the tile's values leave few registers
+            for k in (first + offset for offset in range(4)):
+                term = measure_term(SQUARED, *(row[np.minimum(k, features - 1)] for row in (x, z)))
+                total.value = total.value + np.where(k < features, term, 0)
         return total.value * self.numbers.scale
 
 
@@ -191,7 +199,7 @@ def store_blocks(
 ) -> None:  # fmt: skip
     """blocks[p] = K[index[p, :size], index[p, :size]], and more up to whole tiles. Block (p, i, j) takes one tile."""
     problem, top, start = code.block[0], code.block[1] * shape.rows, code.block[2] * shape.columns
-    size = sizes[problem]
+    size = code.uniform(sizes[problem])
     with code.when((top < size) & (start < size)):
         side = x, size, index.row(problem, capacity)
         products = KernelTile(code, shape, method, numbers, side, side)
@@ -203,7 +211,7 @@ def store_blocks(
 
 
 def read_job(code: Code, jobs: Pointer) -> Job:
-    return Job(*(jobs[code.block[1] * len(Job._fields) + field] for field in range(len(Job._fields))))
+    return Job(*(code.uniform(jobs[code.block[1] * len(Job._fields) + field]) for field in range(len(Job._fields))))
 
 
 @kernel

@@ -199,6 +199,10 @@ class Code(routines.Code):
             yield index.value
             index.value = index.value + step
 
+    def do_not_unroll(self) -> None:
+        """At the top of a loop's body."""
+        self._assembly(r".pragma \22nounroll\22;", [])  # LLVM's escape for a quotation mark
+
     def spread_over_grid(self, count: Any) -> Iterator[Any]:
         """A loop over `count` items, which all the threads along the grid's first axis share."""
         first = self.block[0].cast(count.element) * self.threads + self.thread
@@ -272,9 +276,16 @@ class Code(routines.Code):
         low, high = (self._across_warp(ptx, half.cast(I32), lane).cast(I64) for half in (bits, bits >> 32))
         return ((high << 32) | (low & 0xFFFFFFFF)).view(value.element)
 
+    def uniform(self, value: Any) -> Any:
+        """A value that all lanes have loaded alike. Knowing that, the compiler need not guard branches on it."""
+        return self.shuffle(value, 0)
+
     def warp_integers(self, operation: str, value: Any) -> Any:
         """The "add", "min" or "max" of the warp's int32 values, in one instruction."""
         return self._across_warp(f"redux.sync.{operation}.s32 $0, $1, -1;", value)
+
+    def in_any_lane(self, condition: Any) -> Any:
+        return self.warp_integers("max", condition.cast(I32)) > 0
 
     def warp_maximum(self, value: Any) -> Any:
         """Of floats, through integers in the same order: a quarter of the time of `warp_fold`."""

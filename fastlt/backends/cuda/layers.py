@@ -72,7 +72,7 @@ def _pitch(code: Code, count: Any) -> Any:
 def _layer(code: Code, batch: Batch, number: Any) -> Layer:
     row = Layer(*batch.layers.load(number * len(Layer._fields), len(Layer._fields)))
     _, _, *addresses = row._replace(inputs=np.where(number == 0, batch.inputs, row.inputs))
-    return Layer(row.fan_in.cast(I32), row.fan_out.cast(I32), *(pointer_to(code, a, code.real) for a in addresses))
+    return Layer(*(code.uniform(fan.cast(I32)) for fan in row[:2]), *(pointer_to(code, a, code.real) for a in addresses))
 
 
 def _own_columns(code: Code, shape: Shape, count: Any) -> tuple[Any, Any]:

@@ -199,7 +199,8 @@ class DeviceMatrix(Array):
     def __getitem__(self, rows: Any) -> Any:
         if isinstance(rows, slice):
             return DeviceMatrix(super().__getitem__(rows), self.original)
-        return take(self, np.arange(len(self))[rows]).get()
+        plain = isinstance(rows, np.ndarray) and rows.dtype.kind == "i" and ((rows >= 0) & (rows < len(self))).all()
+        return take(self, rows if plain else np.arange(len(self))[rows]).get()
 
     def astype(self, dtype: Any, copy: bool = False) -> "DeviceMatrix":
         return DeviceMatrix(converted(self, dtype), self.original)

@@ -121,7 +121,7 @@ def solve(
 ) -> None:  # fmt: skip
     """Block p steps until problem p's working set has cut its violation by `reduction`, and leaves its `moves`."""
     p, each = code.block[0], capacity // code.threads
-    size, status, block = problems.sizes[p], problems.status + p * STATUS, blocks.row(p * capacity, capacity)
+    size, status, block = code.uniform(problems.sizes[p]), problems.status + p * STATUS, blocks.row(p * capacity, capacity)
     first, middle, last = (problems.bounds[p * GROUPS + k] for k in range(GROUPS + 1))
     own, moved_in_all = code.thread * each, code.variable(0, I32)
 
@@ -153,6 +153,7 @@ def solve(
         whole = size >= last - first + (slack_weight >= 0).cast(I32)
         target = np.where(whole, 0.95 * status[TARGET], np.maximum(0.5 * status[TARGET], reduction * violation))
         allowed = np.minimum(status[MAX_STEPS] - status[STEPS], 20 * size + 1000).cast(I32)
+        target, allowed = code.uniform(code.full(target)), code.uniform(allowed)
         searches, steps = _Searches(code, held, capacity, groups), code.variable(0, I32)
         # A step's new values are written after the next barrier, once every thread has read the old ones.
         pending = [(code.variable(0, I32), code.variable(beta[0])) for _ in range(2)]
@@ -163,7 +164,7 @@ def solve(
             with code.when(code.thread == 0):
                 for place, value in pending:
                     beta[place.value] = value.value
-            return (found[0] > code.full(target)) & (steps.value < allowed)
+            return (found[0] > target) & (steps.value < allowed)
 
         for _ in code.repeat_while(worth_a_step):
             _, group, top, i = found

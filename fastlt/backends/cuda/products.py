@@ -16,8 +16,8 @@ from fastlt.backends.cuda.tile import Shape
 from fastlt.backends.interface import Groups, KernelOverflowError, Matrix
 from fastlt.formulas.kernels import DOT, SQUARED, Kernel
 
-SHAPES = {"float32": Shape(128, 64, 32, 64, 3), "float64": Shape(128, 64, 32, 32, 2)}
-WIDE_SHAPES = {"float32": Shape(128, 64, 32, 64, 2), "float64": Shape(64, 64, 16, 64, 2)}  # for many columns of V
+SHAPES = {"float32": Shape(128, 64, 32, 64, 3), "float64": Shape(64, 64, 32, 32, 3)}
+WIDE_SHAPES = {"float32": Shape(64, 64, 32, 32, 3), "float64": Shape(64, 64, 32, 32, 2)}  # for many columns of V
 LONGEST_SUM = 8192  # of columns, in the tiles' precision
 MAX_GRID_Y = 65535
 _FEW_FEATURES = 4  # up to which differences cost no more than a product

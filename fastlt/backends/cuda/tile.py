@@ -115,6 +115,18 @@ class Tile:
                 y, column = place // width, place % width
                 yield code.shuffle(row, 4 * y), left + column, passed[y * pitch + column]
 
+    @property
+    def dealt_columns(self) -> list[Any]:
+        """The warp's columns, dealt out to its threads. Something that each column needs takes few registers so."""
+        return [
+            self._across * self.shape.warp_columns + c + self.code.lane for c in range(0, self.shape.warp_columns, WARP)
+        ]
+
+    def collect(self, dealt: list[Any]) -> list[Any]:
+        """From a value for each of `dealt_columns`, one for each of `columns`."""
+        each = WARP // 4
+        return [self.code.shuffle(dealt[c // each], column % WARP) for c, column in enumerate(self.columns)]
+
     def runs(self) -> Iterator[tuple[Any, slice]]:
         """The first column of each run, and where the run is in `columns`."""
         for first in range(0, len(self.columns), self.run):

@@ -64,7 +64,7 @@ class Workspace:
         sizes, dtype = self.network.sizes, self.dtype
         self.outputs = [arrays.zeros(device, (rows, padded(size + 1, dtype)), dtype) for size in sizes[1:]]
         self._deltas = [arrays.empty(device, (rows * training, padded(size, dtype)), dtype) for size in sizes[1:]]
-        self._weights = weights
+        self._weights, self._small = weights, T["small"] if dtype == np.float32 else SMALL._replace(warp_rows=16)
         if training:
             one = arrays.upload(device, np.ones(1, dtype))
             for buffer, size in zip(self.outputs, sizes[1:], strict=True):
@@ -82,7 +82,7 @@ class Workspace:
     def _shape_for(self, *products: tuple[int, int]) -> Shape:
         """Larger tiles load less, so they are the choice as soon as there are enough to fill the GPU."""
         tiles = sum(int(np.prod(T["medium"].grid(*product))) for product in products)
-        return T["medium"] if tiles >= T["fill"] * self.device.multiprocessors else T["small"]
+        return T["medium"] if tiles >= T["fill"] * self.device.multiprocessors else self._small
 
     def predicting(self, batch: Batch) -> list[Launch]:
         """The shape does not depend on the number of rows, so that a row's rounding does not."""
@@ -96,7 +96,7 @@ class Workspace:
 
     def differentiating(self, batch: Batch, hidden: Hidden, targets: layers.Targets) -> list[Launch]:
         """Forward and back. Neighbouring phases share a launch if each is over sooner than another could start."""
-        network, depth, small = self.network, len(self.outputs), T["small"]
+        network, depth, small = self.network, len(self.outputs), self._small
         fans = list(pairwise(network.sizes))
         products = [*fans, (0, 1), *((fan_out, fan_in) for fan_in, fan_out in fans[:0:-1])]  # terms, columns
         terms_at_once = small.groups * 64 // self.dtype.itemsize
