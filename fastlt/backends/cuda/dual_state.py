@@ -16,9 +16,10 @@ from fastlt.backends.dual import GROUPS, Ascent, DualProblems
 from fastlt.backends.interface import Matrix
 from fastlt.formulas.kernels import Kernel
 
-T: Any = dict(  # noqa: C408
-    capacities=(128, 256, 512, 1024), each=4, rounds=8, reduction=0.1
-)
+_CAPACITIES = (128, 256, 512, 1024)  # of a working set
+_VARIABLES_A_THREAD = 4
+_ROUNDS = 8  # in one call
+_REDUCTION = 0.1  # of the violation within a working set
 _BLOCK_SHAPES = {"float32": Shape(64, 64, 32, 32, 2), "float64": Shape(64, 64, 32, 32, 2)}
 _BYTES_PER_VARIABLE = 64
 
@@ -84,7 +85,7 @@ class CudaDualState:
             matrices.dense_bytes(X) + entries * (8 if precision == np.float64 else 12) + variables * _BYTES_PER_VARIABLE
         )
         arrays.require_memory(
-            device, needed + int(min(scratch_bytes, 8 * problems.count * T["capacities"][-1] ** 2)), "This fit"
+            device, needed + int(min(scratch_bytes, 8 * problems.count * _CAPACITIES[-1] ** 2)), "This fit"
         )
         self._X, self._values = matrices.dense(device, X), {}  # type: ignore[var-annotated]
         self._overflowed = arrays.zeros(device, 1, np.int32)
@@ -114,9 +115,9 @@ class CudaDualState:
         """The largest working sets that are of use, and that leave room for a problem on every multiprocessor."""
         device, count, self._tiles = self._device, self._problems.count, self._values_in(precision)
         self._waves: list[Any] = []
-        for capacity in T["capacities"]:
+        for capacity in _CAPACITIES:
             fitting = int(min(self._scratch_bytes / (capacity**2 * self._tiles.dtype.itemsize), count, MAX_GRID_Y))
-            if capacity == T["capacities"][0] or fitting >= min(count, device.multiprocessors):
+            if capacity == _CAPACITIES[0] or fitting >= min(count, device.multiprocessors):
                 self._capacity, wave = capacity, max(1, fitting)
             if capacity > self._largest:
                 break
@@ -179,7 +180,7 @@ class CudaDualState:
             max_steps,
         )
         self._status.set(status)
-        rounds = 0 if max_steps.max() <= 0 else 1 if self._largest < self._capacity else T["rounds"]
+        rounds = 0 if max_steps.max() <= 0 else 1 if self._largest < self._capacity else _ROUNDS
         for wave in self._waves:
             for _ in range(rounds):
                 self._select(wave, measure_only=False)
@@ -201,10 +202,10 @@ class CudaDualState:
         self._tiles.store_blocks(wave.member_rows, wave.sizes, self._blocks, self._overflowed)
         capacity = self._capacity
         solve = pair_steps.solve(
-            self._tiles.dtype, threads=max(WARP, capacity // T["each"]), capacity=capacity, groups=self._groups
+            self._tiles.dtype, threads=max(WARP, capacity // _VARIABLES_A_THREAD), capacity=capacity, groups=self._groups
         )
         self._device.launch(
-            solve, count, variables, wave, self._blocks, self._moves, self._slack_weight, T["reduction"]
+            solve, count, variables, wave, self._blocks, self._moves, self._slack_weight, _REDUCTION
         )
         self._tiles.weigh(jobs[:count], self._largest, variables.rows, columns, weights, variables.gradient)
 
@@ -234,7 +235,7 @@ class CudaDualState:
         device, problems, support = self._device, self._problems, np.flatnonzero(weights)
         row_bounds, column_bounds = (np.searchsorted(v, problems.bounds[::GROUPS]) for v in (which, support))
         heights, widths = np.diff(row_bounds), np.diff(column_bounds)
-        padded_widths = widths + -widths % T["capacities"][0]
+        padded_widths = widths + -widths % _CAPACITIES[0]
         offsets = padded_widths.cumsum() - padded_widths
         padded = np.zeros(padded_widths.sum(), values.dtype)
         padded[np.arange(len(support)) + np.repeat(offsets - column_bounds[:-1], widths)] = -weights[support]

@@ -21,7 +21,7 @@ WIDE_SHAPES = {"float32": Shape(64, 64, 32, 32, 3), "float64": Shape(64, 64, 32,
 LONGEST_SUM = 8192  # of columns, in the tiles' precision
 MAX_GRID_Y = 65535
 _FEW_FEATURES = 4  # up to which differences cost no more than a product
-T = {"span": 8}
+_TILES_A_BLOCK = 8
 
 
 class Layout:
@@ -77,7 +77,7 @@ def _store(layout: Layout, rows: Any, columns: Any, out: Array, first: int, over
     n, m, pitch, shape = len(rows.raw), len(columns.raw), out.shape[1], layout.shape
     down, across = shape.grid(n, m)
     # A block takes several tiles, to copy the next during the last, but not so many that few blocks are left.
-    tiles = min(T["span"], down * across // (16 * layout.device.multiprocessors))
+    tiles = min(_TILES_A_BLOCK, down * across // (16 * layout.device.multiprocessors))
     span = shape.columns * max(1, tiles, -(-across // MAX_GRID_Y))
     aligned = not (out.at(first) % 16 or pitch * out.dtype.itemsize % 16)
     options = {"method": layout.method(rows, columns), "symmetric": rows is columns, **shape.options}

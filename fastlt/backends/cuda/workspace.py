@@ -15,9 +15,8 @@ from fastlt.backends.cuda.tile import Shape
 from fastlt.backends.network import Network
 
 SMALL, MEDIUM = Shape(32, 32, 32, 32, 2, groups=4), Shape(64, 64, 32, 32, 2)
-T: Any = dict(  # noqa: C408
-    small=SMALL, medium=MEDIUM, fill=1.0, chain=4
-)
+_TILES_TO_FILL = 1  # for each multiprocessor
+_CHAINED_STAGES = 4  # a phase of up to so many stages of a small tile is over before another launch could start
 _MAX_UNITS = 2**20
 
 
@@ -64,7 +63,7 @@ class Workspace:
         sizes, dtype = self.network.sizes, self.dtype
         self.outputs = [arrays.zeros(device, (rows, padded(size + 1, dtype)), dtype) for size in sizes[1:]]
         self._deltas = [arrays.empty(device, (rows * training, padded(size, dtype)), dtype) for size in sizes[1:]]
-        self._weights, self._small = weights, T["small"] if dtype == np.float32 else SMALL._replace(warp_rows=16)
+        self._weights, self._small = weights, SMALL if dtype == np.float32 else SMALL._replace(warp_rows=16)
         if training:
             one = arrays.upload(device, np.ones(1, dtype))
             for buffer, size in zip(self.outputs, sizes[1:], strict=True):
@@ -81,8 +80,8 @@ class Workspace:
 
     def _shape_for(self, *products: tuple[int, int]) -> Shape:
         """Larger tiles load less, so they are the choice as soon as there are enough to fill the GPU."""
-        tiles = sum(int(np.prod(T["medium"].grid(*product))) for product in products)
-        return T["medium"] if tiles >= T["fill"] * self.device.multiprocessors else self._small
+        tiles = sum(int(np.prod(MEDIUM.grid(*product))) for product in products)
+        return MEDIUM if tiles >= _TILES_TO_FILL * self.device.multiprocessors else self._small
 
     def predicting(self, batch: Batch) -> list[Launch]:
         """The shape does not depend on the number of rows, so that a row's rounding does not."""
@@ -106,7 +105,7 @@ class Workspace:
         chain_start = None
         for phase, (terms, columns) in enumerate(products):
             down, across = small.grid(batch.rows, columns)
-            if across == 1 or across * -(-terms // terms_at_once) <= T["chain"]:
+            if across == 1 or across * -(-terms // terms_at_once) <= _CHAINED_STAGES:
                 if chain_start is None:
                     chain_start = phase
                 else:
