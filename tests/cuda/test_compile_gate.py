@@ -12,21 +12,31 @@ import pytest
 from scipy import sparse
 
 from fastlt.backends import cuda as package
-from fastlt.backends.cuda import compiling, matrices, networks, products
+from fastlt.backends.cuda import compiling, matrices, prediction, products
 from fastlt.backends.cuda.dual_state import CudaDualState
 from fastlt.backends.cuda.language import Code, Int, Reals
+from fastlt.backends.cuda.training import CudaTraining
 from fastlt.backends.dual import DualProblems
-from fastlt.backends.network import Examples, Network, Rule, Steps
+from fastlt.backends.network import Distribution, Examples, Network, Rule, Steps
 from fastlt.backends.tracing import F64
 from fastlt.formulas.kernels import KERNEL_NAMES, Kernel
 from fastlt.formulas.layers import ACTIVATIONS, OUTPUTS
 from fastlt.formulas.optimisers import MOMENTS, Optimiser
+from fastlt.formulas.posteriors import Posterior
 from tests.cuda.emulator import Emulator, trace
 
 pytestmark = pytest.mark.skipif(find_spec("numba_cuda") is None, reason="the CUDA compiler is not installed")
 
 # float32 kernels that keep some numbers in float64 on purpose, and how many instructions that may take.
-FLOAT64_ALLOWED = {}
+FLOAT64_ALLOWED = {
+    "pack": 9,
+    "weigh": 4,
+    "solve": 79,
+    "propagate": 10,
+    "update": 12,
+    "update_distribution": 9,
+    "moments": 20,
+}
 
 
 class Recorder(Emulator):
@@ -47,7 +57,7 @@ def rows(dtype, n=70, d=8):
 
 def use_products(device, name, dtype, widths=(1,)):
     X, kernel = rows(dtype, d=20), Kernel(name, 0.05)
-    products.gram(device, kernel, X, X if name not in ("rbf", "poly") else None, dtype, on_gpu=False)
+    products.gram(device, kernel, X, None if name in ("rbf", "poly") else X, dtype, on_gpu=False)
     for width in widths:
         products.CudaExpansion(device, kernel, X, rows(dtype, d=width), dtype, None)(X)
 
@@ -62,12 +72,21 @@ def use_network(device, number, dtype):
     loss, sizes = list(OUTPUTS)[number % len(OUTPUTS)], (8, 5, 3) if number else (300, 600, 600, 300, 3)
     network, X = Network(sizes, ACTIVATIONS[number], 0.1, loss), rows(dtype, 1000, sizes[0])
     rule = Rule(Optimiser(list(MOMENTS)[-1 - number]), average=number == 1, dropout=0.5 * (number == 2))
-    training = networks.CudaTraining(device, network, Examples(X, X[:, :3]), rule)
+    training = CudaTraining(device, network, Examples(X, X[:, :3]), rule)
     training.run(Steps(np.arange(1000), 1000, np.ones(1), np.ones(1), 0))
     if number == 1:
         training.loss_and_gradient()
     for output in ("argmax", "softmax", "logistic") if number == 3 else ():
-        networks.predict(device, network, *network.split(np.zeros(network.n_parameters)), X, output)
+        prediction.predict(device, network, *network.split(np.zeros(network.n_parameters)), X, output)
+
+
+def use_posterior(device, kind):
+    network, X, dropout = Network((8, 5, 3), "relu", 0.0, "log_loss"), rows(np.float32), 0.5 * (kind == "dropout")
+    rule = Rule(Optimiser("adam"), dropout=dropout, posterior=Posterior(kind, "quadratic", *np.ones(6)))
+    CudaTraining(device, network, Examples(X, X[:, :1]), rule).run(Steps(np.arange(9), 9, np.ones(1), np.ones(1), 0))
+    prediction.draw_classes(
+        device, network, Distribution(*np.ones((2, network.n_parameters)), dropout), X, np.arange(2)
+    )
 
 
 def use_matrices(device):
@@ -76,14 +95,16 @@ def use_matrices(device):
 
 
 JOBS = {
-    **{name: lambda device, name=name: use_products(device, name, np.float32) for name in KERNEL_NAMES},
-    "many_columns": lambda device: use_products(device, "rbf", np.float32, (8, 40)),
+    **{name: lambda device, name=name: use_products(device, name, np.float32, ()) for name in KERNEL_NAMES},
+    "differences": lambda device: use_products(device, "laplacian", np.float32),
+    "weighed": lambda device: use_products(device, "rbf", np.float32, (1, 8, 40)),
     "float64_products": lambda device: use_products(device, "rbf", np.float64, (1, 8, 40)),
     "dual": lambda device: use_dual(device, Kernel("rbf", 0.01), np.float32, 40000, 40000),
     "float64_dual": lambda device: use_dual(device, Kernel("rbf", 0.01), np.float64, 2000, 900),
     "precomputed_dual": lambda device: use_dual(device, None, np.float64, 70, 70),
     **{name: lambda device, k=k: use_network(device, k, np.float32) for k, name in enumerate(ACTIVATIONS)},
     "float64_network": lambda device: use_network(device, 0, np.float64),
+    **{kind: lambda device, kind=kind: use_posterior(device, kind) for kind in ("gaussian", "dropout")},
     "matrices": use_matrices,
 }
 
@@ -113,7 +134,7 @@ def test_kernels_pass(job, capability):
     assert {kernel.identity: faults for kernel in kernels_of(job) if (faults := faults_of(kernel, capability))} == {}
 
 
-@pytest.mark.parametrize("job", ["rbf", "identity"])
+@pytest.mark.parametrize("job", ["rbf", "tanh"])
 def test_kernels_pass_without_tensor_cores(job):
     assert {kernel.identity: faults for kernel in kernels_of(job) if (faults := faults_of(kernel, (8, 9)))} == {}
 

@@ -65,12 +65,12 @@ def test_training_agrees_with_the_cpu(setting, form):
 
 
 def test_layers_of_many_tiles_and_several_graphs(monkeypatch):
-    monkeypatch.setattr("fastlt.backends.cuda.networks._STEPS_IN_A_GRAPH", 2)
+    monkeypatch.setattr("fastlt.backends.cuda.training._STEPS_IN_A_GRAPH", 2)
     fit_on_both("adam_relu_softmax", np.asarray, 90, 70, hidden_layer_sizes=(70, 101), max_iter=1)
 
 
 def test_gradient_over_blocks_of_rows(monkeypatch):
-    monkeypatch.setattr("fastlt.backends.cuda.networks._GRADIENT_BLOCK_BYTES", 20_000)
+    monkeypatch.setattr("fastlt.backends.cuda.training._GRADIENT_BLOCK_BYTES", 20_000)
     fit_on_both("lbfgs", np.asarray, 50, 7, max_iter=1)
 
 

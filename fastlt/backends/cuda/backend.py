@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from fastlt.backends.cuda import arrays, driver, foreign, matrices, networks, products
+from fastlt.backends.cuda import arrays, driver, foreign, matrices, prediction, products
 from fastlt.backends.cuda.dual_state import CudaDualState
+from fastlt.backends.cuda.training import CudaTraining
 from fastlt.backends.dual import DualProblems, DualState
 from fastlt.backends.interface import Groups, Matrix
 from fastlt.backends.network import Distribution, Examples, Network, NetworkBackend, Rule, Training
@@ -56,14 +57,12 @@ class CudaBackend:
         return matrices.dense(self.device, X)
 
     def start_training(self, network: Network, examples: Examples, rule: Rule) -> Training:
-        if rule.posterior is not None:
-            raise NotImplementedError("stochastic networks are trained on the CPU only: use device='cpu'")
-        return networks.CudaTraining(self.device, network, examples, rule)
+        return CudaTraining(self.device, network, examples, rule)
 
     def predict(
         self, network: Network, coefs: Sequence[np.ndarray], intercepts: Sequence[np.ndarray], X: Any, output: str
     ) -> np.ndarray:
-        return networks.predict(self.device, network, coefs, intercepts, X, output)
+        return prediction.predict(self.device, network, coefs, intercepts, X, output)
 
     def draw_classes(self, network: Network, distribution: Distribution, X: Any, keys: np.ndarray) -> np.ndarray:
-        raise NotImplementedError("stochastic networks predict on the CPU only: use device='cpu'")
+        return prediction.draw_classes(self.device, network, distribution, X, keys)

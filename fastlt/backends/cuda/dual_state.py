@@ -202,11 +202,12 @@ class CudaDualState:
         self._tiles.store_blocks(wave.member_rows, wave.sizes, self._blocks, self._overflowed)
         capacity = self._capacity
         solve = pair_steps.solve(
-            self._tiles.dtype, threads=max(WARP, capacity // _VARIABLES_A_THREAD), capacity=capacity, groups=self._groups
+            self._tiles.dtype,
+            threads=max(WARP, capacity // _VARIABLES_A_THREAD),
+            capacity=capacity,
+            groups=self._groups,
         )
-        self._device.launch(
-            solve, count, variables, wave, self._blocks, self._moves, self._slack_weight, _REDUCTION
-        )
+        self._device.launch(solve, count, variables, wave, self._blocks, self._moves, self._slack_weight, _REDUCTION)
         self._tiles.weigh(jobs[:count], self._largest, variables.rows, columns, weights, variables.gradient)
 
     def refresh(self, ascent: Ascent, depth: np.ndarray) -> np.ndarray:

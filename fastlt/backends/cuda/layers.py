@@ -1,4 +1,4 @@
-"""The kernels of a dense network: passing a batch forward and back, and updating the weights.
+"""The kernels of a dense network that pass a batch forward and back.
 
 Every matrix is row-major, and its rows are padded with zeros to 16 bytes. A layer's inputs end in a column of ones and
 its weights in the bias, so one product gives the gradient of both.
@@ -10,30 +10,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastlt.backends.cuda.compiling import kernel
-from fastlt.backends.cuda.language import Address, Code, Doubles, Int, Long, Longs, Pointer, Real, Reals, pointer_to
+from fastlt.backends.cuda.language import Address, Code, Doubles, Int, Longs, Real, Reals, pointer_to
 from fastlt.backends.cuda.staging import Operand
 from fastlt.backends.cuda.tile import Shape, Tile
 from fastlt.backends.tracing import F64, I32
-from fastlt.formulas import optimisers
 from fastlt.formulas.layers import activate, output_loss, softmax_derivative, softmax_loss
 from fastlt.formulas.noise import dropout_factor
-from fastlt.formulas.optimisers import MOMENTS, Optimiser
+from fastlt.formulas.posteriors import cut_off
 
-# The float64 entries of a step's record. SCALE is 1 / the batch's weight; its objective counts LOSS_SHARE * its sums.
-RATE, AVERAGE_SHARE, SCALE, LOSS_SHARE, VISIT, RECORD = range(6)
+# The float64 entries of a step's record. SCALE is 1 / the batch's weight, and ROW_SHARE its share of the rows.
+RATE, AVERAGE_SHARE, SCALE, ROW_SHARE, VISIT, LAMBDA, RECORD = range(7)
 
 
 class Layer(NamedTuple):
-    """A row of a table of int64: two sizes, then addresses."""
+    """A row of a table of int64: three numbers, then addresses."""
 
     fan_in: Any
     fan_out: Any
+    first_parameter: Any  # in the flat vector
     weights: Any  # (fan_in + 1, fan_out)
     inputs: Any  # (batch, fan_in + 1); the first layer's come with the batch
     outputs: Any  # (batch, fan_out + 1)
     deltas: Any  # (batch, fan_out): the derivative of the activation, and then that of the loss by the scores
     earlier_deltas: Any
-    unused: Any = 0  # makes a row whole vectors
 
 
 class Batch(NamedTuple):
@@ -54,25 +53,19 @@ class Hidden(NamedTuple):
 class Targets(NamedTuple):
     values: Reals  # each row's targets, then its weight
     width: Int
+    ceiling: Real  # of a row's "log_loss"
     losses: Doubles  # a running sum for each block
 
 
-class Settings(NamedTuple):
-    alpha: Real
-    momentum: Real
-    gradient_share: Real
-    square_share: Real
-    epsilon: Real
-
-
-def _pitch(code: Code, count: Any) -> Any:
+def row_pitch(code: Code, count: Any) -> Any:
     return (count + code.lanes - 1) & -code.lanes
 
 
-def _layer(code: Code, batch: Batch, number: Any) -> Layer:
+def read_layer(code: Code, batch: Batch, number: Any) -> Layer:
     row = Layer(*batch.layers.load(number * len(Layer._fields), len(Layer._fields)))
-    _, _, *addresses = row._replace(inputs=np.where(number == 0, batch.inputs, row.inputs))
-    return Layer(*(code.uniform(fan.cast(I32)) for fan in row[:2]), *(pointer_to(code, a, code.real) for a in addresses))
+    _, _, _, *addresses = row._replace(inputs=np.where(number == 0, batch.inputs, row.inputs))
+    fans = (code.uniform(fan.cast(I32)) for fan in row[:2])
+    return Layer._make([*fans, row.first_parameter.cast(I32), *(pointer_to(code, a, code.real) for a in addresses)])
 
 
 def _own_columns(code: Code, shape: Shape, count: Any) -> tuple[Any, Any]:
@@ -82,9 +75,9 @@ def _own_columns(code: Code, shape: Shape, count: Any) -> tuple[Any, Any]:
 
 
 def _forward(code: Code, shape: Shape, batch: Batch, number: Any, hidden: Hidden, activation: str, mode: str) -> None:
-    layer, is_last = _layer(code, batch, number), number == batch.depth - 1
-    pitch, output_pitch = _pitch(code, layer.fan_out), _pitch(code, layer.fan_out + 1)
-    inputs = Operand(layer.inputs, _pitch(code, layer.fan_in + 1), batch.rows)
+    layer, is_last = read_layer(code, batch, number), number == batch.depth - 1
+    pitch, output_pitch = row_pitch(code, layer.fan_out), row_pitch(code, layer.fan_out + 1)
+    inputs = Operand(layer.inputs, row_pitch(code, layer.fan_in + 1), batch.rows)
     tile = Tile(code, shape, inputs, Operand(layer.weights, pitch, layer.fan_out, transposed=True), layer.fan_in)
     first_visit = batch.record[VISIT].cast(I32) if mode == "dropout" else None
 
@@ -108,8 +101,8 @@ def _forward(code: Code, shape: Shape, batch: Batch, number: Any, hidden: Hidden
 
 
 def _backward(code: Code, shape: Shape, batch: Batch, number: Any) -> None:
-    layer = _layer(code, batch, number)
-    pitch, earlier_pitch = _pitch(code, layer.fan_out), _pitch(code, layer.fan_in)
+    layer = read_layer(code, batch, number)
+    pitch, earlier_pitch = row_pitch(code, layer.fan_out), row_pitch(code, layer.fan_in)
     operands = Operand(layer.deltas, pitch, batch.rows), Operand(layer.weights, pitch, layer.fan_in)
     tile = Tile(code, shape, *operands, layer.fan_out)
 
@@ -128,7 +121,7 @@ class _Scores:
     def __init__(self, code: Code, layer: Layer, row: Any, rows: Any, sharers: int) -> None:
         self.code, self.sharers, self.row = code, sharers, np.minimum(row, rows - 1)
         self.count = np.where(row < rows, layer.fan_out, 0)
-        self.values = layer.outputs.row(self.row, _pitch(code, layer.fan_out + 1))
+        self.values = layer.outputs.row(self.row, row_pitch(code, layer.fan_out + 1))
         self.leads = (row < rows) & (code.thread % sharers == 0)
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
@@ -149,21 +142,21 @@ class _Scores:
 
 
 def _differentiate_loss(code: Code, shape: Shape, batch: Batch, targets: Targets, loss: str) -> None:
-    layer, sharers = _layer(code, batch, batch.depth - 1), code.threads // shape.rows
+    layer, sharers = read_layer(code, batch, batch.depth - 1), code.threads // shape.rows
     scores = _Scores(code, layer, code.block[0] * shape.rows + code.thread // sharers, batch.rows, sharers)
     own, deltas = (
         targets.values.row(scores.row, targets.width + 1),
-        layer.deltas.row(scores.row, _pitch(code, layer.fan_out)),
+        layer.deltas.row(scores.row, row_pitch(code, layer.fan_out)),
     )
     weight, value = own[targets.width], code.variable(0, code.real)
-    before, share = targets.losses[code.block[0]], batch.record[LOSS_SHARE]
+    before, share = targets.losses[code.block[0]], batch.record[SCALE] * batch.record[ROW_SHARE]
     if loss == "log_loss":
         label, top = own[0].cast(I32), scores.top()
         total = scores.total(top)
-        value.value = np.where(scores.leads, softmax_loss(scores.values[label], top, total), 0)
-        reciprocal = 1 / total
+        bounded, pull = cut_off(softmax_loss(scores.values[label], top, total), weight, targets.ceiling)
+        value.value, reciprocal = np.where(scores.leads, bounded, 0), 1 / total
         for column, score in scores:
-            deltas[column] = softmax_derivative(np.exp(score - top) * reciprocal, column == label) * weight
+            deltas[column] = softmax_derivative(np.exp(score - top) * reciprocal, column == label) * pull
     else:
         for column, score in scores:
             term, derivative = output_loss(loss, score, own[column])
@@ -196,58 +189,14 @@ def propagate(
 
 
 @kernel
-def update(
-    code: Code, batch: Batch, settings: Settings, slot_size: Long, penalties: Doubles,
-    *, shape: Shape, optimiser: str | None, average: bool,
-) -> None:  # fmt: skip
-    """Block (t, l) steps tile t of layer l's weights. With no optimiser it adds the gradient to the next slot."""
-    layer = _layer(code, batch, code.block[1])
-    pitch, across = _pitch(code, layer.fan_out), (layer.fan_out + shape.columns - 1) // shape.columns
-    top, left = code.block[0] // across * shape.rows, code.block[0] % across * shape.columns
-    slots = 1 + MOMENTS[optimiser] + average if optimiser else 2
-    with code.when(top <= layer.fan_in):
-        inputs = Operand(layer.inputs, _pitch(code, layer.fan_in + 1), layer.fan_in + 1, transposed=True)
-        tile = Tile(code, shape, inputs, Operand(layer.deltas, pitch, layer.fan_out, transposed=True), batch.rows)
-        rate, share, scale = (code.full(batch.record[entry]) for entry in (RATE, AVERAGE_SHARE, SCALE))
-        own_penalty = penalties + (code.block[1] * code.blocks[0] + code.block[0])
-        squares, before, loss_share = code.variable(0, code.real), own_penalty[0], batch.record[LOSS_SHARE]
-
-        def place(row: Any, column: Any, slot: int) -> Pointer:
-            return layer.weights.row(row, pitch) + column + slot_size * slot
-
-        def state(row: Any, column: Any) -> list[list[Any]]:
-            return [place(row, column, slot).load(0, tile.run) for slot in range(slots)]
-
-        for row, column, sums, old in tile.finish_runs(top, left, left + 1, state):
-            new = []
-            for total, (weight, *others) in zip(sums, zip(*old, strict=True), strict=True):
-                penalised = np.where(row < layer.fan_in, weight, 0)
-                squares.value = squares.value + penalised * penalised
-                gradient = (total + settings.alpha * penalised) * scale
-                if optimiser:
-                    rule = Optimiser(optimiser, *settings[1:])
-                    weight, moments = optimisers.update(rule, weight, gradient, others[: MOMENTS[optimiser]], rate)
-                    new.append(
-                        [weight, *moments, *(optimisers.running_mean(m, weight, share) for m in others[len(moments) :])]
-                    )
-                else:
-                    new.append([weight, others[0] + gradient])
-            for slot, values in enumerate(zip(*new, strict=True)):  # the padding stays zero, even if epsilon is
-                place(row, column, slot).store(
-                    0, [np.where(column + j < layer.fan_out, v, 0) for j, v in enumerate(values)]
-                )
-        total = code.block_fold(squares.value.cast(F64), np.add)
-        with code.when(code.thread == 0):
-            own_penalty[0] = before + total * (settings.alpha * 0.5) * loss_share
-
-
-@kernel
 def write_predictions(code: Code, batch: Batch, out: Reals, winners: Longs, *, output: str, sharers: int) -> None:
-    layer = _layer(code, batch, batch.depth - 1)
+    layer = read_layer(code, batch, batch.depth - 1)
     scores = _Scores(code, layer, (code.block[0] * code.threads + code.thread) // sharers, batch.rows, sharers)
-    if output == "argmax":
+    if output in ("argmax", "finite_argmax"):
         top, beyond = scores.top(), layer.fan_out - 1
         winner = scores.fold(lambda column, score: np.where(score == top, column, beyond), np.minimum, beyond)
+        if output == "finite_argmax":
+            winner = np.where(scores.fold(lambda _, score: score * 0, np.add, code.full(0)) == 0, winner, -1)
         with code.when(scores.leads):
             winners[scores.row] = winner
         return

@@ -121,7 +121,11 @@ def solve(
 ) -> None:  # fmt: skip
     """Block p steps until problem p's working set has cut its violation by `reduction`, and leaves its `moves`."""
     p, each = code.block[0], capacity // code.threads
-    size, status, block = code.uniform(problems.sizes[p]), problems.status + p * STATUS, blocks.row(p * capacity, capacity)
+    size, status, block = (
+        code.uniform(problems.sizes[p]),
+        problems.status + p * STATUS,
+        blocks.row(p * capacity, capacity),
+    )
     first, middle, last = (problems.bounds[p * GROUPS + k] for k in range(GROUPS + 1))
     own, moved_in_all = code.thread * each, code.variable(0, I32)
 

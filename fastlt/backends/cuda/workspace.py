@@ -69,8 +69,18 @@ class Workspace:
             for buffer, size in zip(self.outputs, sizes[1:], strict=True):
                 copy_into(Array(device, one.address, (rows, 1), dtype, one, (0, 0)), buffer, size)
         outputs, deltas = ([0, *(array.address for array in kind)] for kind in (self.outputs, self._deltas))
+        firsts = np.cumsum([0, *((fan_in + 1) * fan_out for fan_in, fan_out in pairwise(sizes))])
         table = [
-            Layer(sizes[k], sizes[k + 1], weights.at(start), outputs[k], outputs[k + 1], deltas[k + 1], deltas[k])
+            Layer(
+                sizes[k],
+                sizes[k + 1],
+                firsts[k],
+                weights.at(start),
+                outputs[k],
+                outputs[k + 1],
+                deltas[k + 1],
+                deltas[k],
+            )
             for k, start in enumerate(packing.starts[:-1])
         ]
         self._table = arrays.upload(device, np.array(table, np.int64))
@@ -83,15 +93,12 @@ class Workspace:
         tiles = sum(int(np.prod(MEDIUM.grid(*product))) for product in products)
         return MEDIUM if tiles >= _TILES_TO_FILL * self.device.multiprocessors else self._small
 
-    def predicting(self, batch: Batch) -> list[Launch]:
-        """The shape does not depend on the number of rows, so that a row's rounding does not."""
+    def forward(self, inputs: Array, layer: int) -> None:
+        """One layer, for as many rows as the first's `inputs`. Their number changes no tile, and so no rounding."""
         options = {"activation": self.network.activation, "mode": "predict", "loss": None, "backward": False}
-        forward, hidden = (
-            layers.propagate(self.dtype, **options, **MEDIUM.options),
-            Hidden(self.network.parameter, 0, 0, 0),
-        )
-        sizes = enumerate(self.network.sizes[1:])
-        return [Launch(forward, MEDIUM.grid(batch.rows, size), (batch, k, k + 1, hidden, 0, 0, 0)) for k, size in sizes]
+        grid, hidden = MEDIUM.grid(len(inputs), self.network.sizes[layer + 1]), Hidden(self.network.parameter, 0, 0, 0)
+        forward = layers.propagate(self.dtype, **options, **MEDIUM.options)
+        self.device.launch(forward, grid, self.batch(inputs), layer, layer + 1, hidden, layers.Targets(0, 0, 0, 0))
 
     def differentiating(self, batch: Batch, hidden: Hidden, targets: layers.Targets) -> list[Launch]:
         """Forward and back. Neighbouring phases share a launch if each is over sooner than another could start."""
@@ -118,7 +125,7 @@ class Workspace:
             launches.append(Launch(single, shape.grid(batch.rows, columns), (batch, phase, phase + 1, hidden, targets)))
         return launches
 
-    def update_grid(self) -> tuple[Shape, tuple[int, int]]:
+    def update_grid(self, *, small: bool) -> tuple[Shape, tuple[int, int]]:
         products = [(fan_in + 1, fan_out) for fan_in, fan_out in pairwise(self.network.sizes)]
-        shape = self._shape_for(*products)
+        shape = self._small if small else self._shape_for(*products)
         return shape, (max(int(np.prod(shape.grid(*product))) for product in products), len(products))

@@ -1,15 +1,15 @@
-"""Dense networks on the GPU. Data, order and optimiser state stay there, and stretches of steps replay as one graph."""
+"""Training on the GPU. Data, order and optimiser state stay there, and stretches of steps replay as one graph."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+import math
+from typing import Self
 
 import numpy as np
 
-from fastlt.backends.cuda import arrays, layers, matrices
+from fastlt.backends.cuda import arrays, layers, matrices, updates
 from fastlt.backends.cuda.arrays import Array, padded
-from fastlt.backends.cuda.compiling import THREADS
 from fastlt.backends.cuda.driver import Device, Graph, Launch
-from fastlt.backends.cuda.layers import AVERAGE_SHARE, LOSS_SHARE, RATE, RECORD, SCALE, VISIT
+from fastlt.backends.cuda.layers import AVERAGE_SHARE, LAMBDA, RATE, RECORD, ROW_SHARE, SCALE, VISIT
+from fastlt.backends.cuda.updates import LOSS_SO_FAR, OBJECTIVE
 from fastlt.backends.cuda.workspace import SMALL, Packing, Workspace
 from fastlt.backends.network import Examples, Loss, Network, Rule, Steps
 from fastlt.formulas.noise import drop_threshold
@@ -25,17 +25,33 @@ class _Stage:
     """The batches of a stretch of steps, gathered to fixed addresses, and a graph for each length of stretch."""
 
     def __init__(
-        self, device: Device, packing: Packing, state: Array, target_width: int, batch_size: int, steps: int
+        self,
+        device: Device,
+        packing: Packing,
+        state: Array,
+        target_width: int,
+        batch_size: int,
+        steps: int,
+        stochastic: bool,
     ) -> None:
         self.batch_size, self.steps, dtype = batch_size, steps, packing.dtype
         self.workspace = Workspace(device, packing, state, batch_size, training=True)
         self.inputs = arrays.zeros(device, (steps * batch_size, padded(packing.network.sizes[0] + 1, dtype)), dtype)
         self.targets = arrays.empty(device, (steps * batch_size, target_width), dtype)
         self.records = arrays.empty(device, (steps, RECORD), np.float64)
-        self.row_tiles = -(-batch_size // SMALL.rows)
+        # A posterior's step is long, and a small tile has few of them.
+        self.update_shape, self.update_grid = self.workspace.update_grid(small=stochastic)
         # Each block keeps a sum of its own, since atomic additions would round differently from run to run.
-        self.sums = arrays.empty(device, self.row_tiles + int(np.prod(self.workspace.update_grid()[1])), np.float64)
+        self._loss_end = OBJECTIVE + -(-batch_size // SMALL.rows)
+        self.sums = arrays.empty(device, self._loss_end + math.prod(self.update_grid), np.float64)
+        self.objective, self.losses = self.sums[:OBJECTIVE], self.sums[OBJECTIVE : self._loss_end]
+        self.penalties = self.sums[self._loss_end :]
         self.graphs: dict[tuple[int, bool], Graph] = {}
+
+    def loss(self) -> Loss:
+        sums = self.sums.get()
+        with np.errstate(over="ignore", invalid="ignore"):
+            return Loss(float(sums[LOSS_SO_FAR : self._loss_end].sum()), float(sums[self._loss_end :].sum()))
 
 
 class CudaTraining:
@@ -52,6 +68,7 @@ class CudaTraining:
         self._X, self._targets = matrices.store(device, X), matrices.store(device, targets)
         self._state = arrays.zeros(device, shape, X.dtype)
         self._stage: _Stage | None = None
+        self._kls: Array | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -75,7 +92,7 @@ class CudaTraining:
         records = np.zeros((len(starts), RECORD))
         records[:, RATE], records[:, AVERAGE_SHARE] = steps.rates, steps.average_shares
         np.divide(1, masses, out=records[:, SCALE], where=masses > 0)
-        records[:, LOSS_SHARE] = records[:, SCALE] * lengths / count
+        records[:, ROW_SHARE], records[:, LAMBDA] = lengths / count, steps.lam
         records[:, VISIT] = (steps.visits % 2**32 + starts).astype(np.int32)
         return self._take(steps.order, size, records, applies=True)
 
@@ -83,7 +100,7 @@ class CudaTraining:
         mass = self._rows if self._row_weights is None else self._row_weights.sum(dtype=np.float64)
         size = min(self._rows, max(1, _GRADIENT_BLOCK_BYTES // self._packing.bytes_per_row))
         records, scale = np.zeros((-(-self._rows // size), RECORD)), float(1 / mass) if mass else 0.0
-        records[:, SCALE] = records[:, LOSS_SHARE] = scale
+        records[:, SCALE], records[:, ROW_SHARE] = scale, 1
         total = self._state[-1].clear()
         data_term, _ = self._take(np.arange(self._rows), size, records, applies=False)
         weights = self.read("weights")
@@ -101,7 +118,9 @@ class CudaTraining:
         if self._stage is None or self._stage.batch_size != batch_size or self._stage.steps < steps:
             self._stage, needed = None, batch_size * packing.bytes_per_row + steps * batch_bytes
             arrays.require_memory(self._device, needed, f"A batch of {batch_size:,} rows")
-            self._stage = _Stage(self._device, packing, self._state, self._targets.width, batch_size, steps)
+            self._stage = _Stage(
+                self._device, packing, self._state, self._targets.width, batch_size, steps, bool(self._rule.posterior)
+            )
         return self._stage
 
     def _take(self, order: np.ndarray, batch_size: int, records: np.ndarray, applies: bool) -> Loss:
@@ -123,45 +142,38 @@ class CudaTraining:
             queued += 3.0 * len(rows) * self._packing.size + _STEP_WORK * len(own)
             if queued > _UNWATCHED_WORK:
                 queued = 0.0
-                if not np.isfinite(stage.sums.get()).all():
+                if not math.isfinite(sum(stage.loss())):
                     break
-        with np.errstate(over="ignore", invalid="ignore"):
-            return Loss(*(float(terms.sum()) for terms in np.split(stage.sums.get(), [stage.row_tiles])))
+        return stage.loss()
 
     def _launches(self, stage: _Stage, rows: int, applies: bool) -> list[Launch]:
-        rule, packing, workspace = self._rule, self._packing, stage.workspace
-        seed = int(np.uint32(rule.seed).view(np.int32))
-        hidden = layers.Hidden(packing.network.parameter, seed, drop_threshold(rule.dropout), 1 / (1 - rule.dropout))
-        shape, grid = workspace.update_grid()
-        optimiser, average = (rule.optimiser.name, rule.average) if applies else (None, False)
-        update = layers.update(packing.dtype, optimiser=optimiser, average=average, **shape.options)
-        settings = layers.Settings(rule.alpha * applies, *rule.optimiser[1:])
-        slot_size = packing.size * (1 if applies else len(rule.slots))
+        rule, workspace, seed = self._rule, stage.workspace, int(np.uint32(self._rule.seed).view(np.int32))
+        dropout, ceiling = (0.0, rule.posterior.loss_ceiling) if rule.posterior else (rule.dropout, np.inf)
+        hidden = layers.Hidden(workspace.network.parameter, seed, drop_threshold(dropout), 1 / (1 - dropout))
         launches = []
         for step, first in enumerate(range(0, rows, stage.batch_size)):
             batch = workspace.batch(stage.inputs[first : min(rows, first + stage.batch_size)], stage.records[step])
-            targets = layers.Targets(stage.targets[first:], self._targets.width - 1, stage.sums)
+            targets = layers.Targets(stage.targets[first:], self._targets.width - 1, ceiling, stage.losses)
             launches += workspace.differentiating(batch, hidden, targets)
-            launches.append(Launch(update, grid, (batch, settings, slot_size, stage.sums[stage.row_tiles :])))
+            launches += self._updating(stage, batch, seed, applies)
         return launches
 
-
-def predict(
-    device: Device, network: Network, coefs: Sequence[np.ndarray], intercepts: Sequence[np.ndarray], X: Any, output: str
-) -> np.ndarray:
-    packing, n, outputs = Packing(network, X.dtype), X.shape[0], network.sizes[-1]
-    weights, workspace = arrays.upload(device, packing.pack(coefs, intercepts)), None
-    out = np.empty(n, np.int64) if output == "argmax" else np.empty((n, outputs), X.dtype)
-    sharers = 4 if outputs <= 64 else 32
-    write = layers.write_predictions(X.dtype, output=output, sharers=sharers)
-    for rows in matrices.row_blocks(device, n, packing.bytes_per_row + matrices.stored_bytes(X) // n):
-        count = rows.stop - rows.start
-        workspace = workspace or Workspace(device, packing, weights, count, training=False)
-        inputs = arrays.zeros(device, (count, padded(network.sizes[0] + 1, X.dtype)), X.dtype)
-        batch = workspace.batch(matrices.gather(matrices.store(device, X[rows]), None, inputs, ones=True))
-        for kernel, grid, arguments in workspace.predicting(batch):
-            device.launch(kernel, grid, *arguments)
-        block = arrays.empty(device, out[rows].shape, out.dtype)
-        device.launch(write, -(-count * sharers // THREADS), batch, block, block)
-        block.get(out[rows])
-    return out
+    def _updating(self, stage: _Stage, batch: layers.Batch, seed: int, applies: bool) -> list[Launch]:
+        rule, dtype, options = self._rule, self._packing.dtype, stage.update_shape.options
+        slot_size = self._packing.size * (1 if applies else len(rule.slots))
+        common = batch, updates.Settings(*rule.optimiser[1:]), slot_size, stage.penalties
+        if rule.posterior is None:
+            optimiser, average = (rule.optimiser.name, rule.average) if applies else (None, False)
+            update = updates.update(dtype, optimiser=optimiser, average=average, **options)
+            return [Launch(update, stage.update_grid, (*common, rule.alpha * applies))]
+        if self._kls is None:
+            self._kls = arrays.zeros(self._device, len(stage.penalties), np.float64)
+        bound, kls = updates.Bound(*rule.posterior[2:]), self._kls
+        sums = batch.record, bound, stage.losses, len(stage.losses), kls, len(kls), stage.objective
+        update = updates.update_distribution(dtype, optimiser=rule.optimiser.name, kind=rule.posterior.kind, **options)
+        return [
+            Launch(updates.weigh_objective(np.float64, name=rule.posterior.objective), 1, sums),
+            Launch(
+                update, stage.update_grid, (*common, bound, stage.objective, kls, seed, drop_threshold(rule.dropout))
+            ),
+        ]
