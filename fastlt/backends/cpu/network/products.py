@@ -63,10 +63,16 @@ def dense_product(
 
     def tile(top: Any, height: int, vectors: list[tuple[int, Any]]) -> list[list[Any]]:
         lefts = [left + (top + r) * left_pitch for r in range(height)]
+
+        def left_column(k: Any) -> list[Any]:
+            if len(vectors) > 1 and not ragged:
+                left.prefetch((top + height) * left_pitch + k * height)  # the next tile's rows
+            return [row[k] for row in lefts]
+
         return accumulate(
             code,
             code.range(0, depth),
-            lambda k: [row[k] for row in lefts],
+            left_column,
             lambda k: _load_row(right + k * right_pitch, vectors),
             [_load_row(start, vectors)] * height,
         )
@@ -106,7 +112,6 @@ def gradient_product(
             row = left + top + k * left_pitch
             if len(vectors) > 1:  # the narrowest tile has no load to spare
                 wanted.prefetch(k * stride)
-                row.prefetch(2 * code.lanes)  # the processor does not foresee a walk down columns
             return [row[r] for r in range(height)]
 
         return accumulate(
@@ -164,6 +169,9 @@ def transpose(code: Code, out: Reals, out_pitch: Int, source: Reals, pitch: Int,
         inside = code.lane_numbers() < rows - top
         for first in code.range(0, columns, lanes):
             square = [(source + np.minimum(top + r, rows - 1) * pitch).load(first) for r in range(lanes)]
+            for r in range(lanes):  # the processor does not foresee these walks down columns
+                (source + (top + lanes + r) * pitch).prefetch(first)
+                (out + (first + r) * out_pitch).prefetch(top + lanes)
             bit = 1
             while bit < lanes:  # exchange this bit between the numbers of the vector and of the lane
                 low = [lanes + (lane ^ bit) if lane & bit else lane for lane in range(lanes)]
