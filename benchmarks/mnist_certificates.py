@@ -30,9 +30,23 @@ def four_against_nine(method: Any, intercept: str = "free") -> Case:
     return Case(fastlt.SVC(C=10, gamma=0.02, intercept=intercept), method, digits=(4, 9))
 
 
+DATA_FREE = fastlt.StochasticMLPClassifier(
+    100, prior="random", prior_std=0.05, kl_weight=0.2, learning_rate_init=0.003, batch_size=250, max_iter=20
+)
+LEARNT_PRIOR = fastlt.StochasticMLPClassifier(
+    600,
+    prior=fastlt.MLPClassifier(600, dropout=0.3, batch_size=128, max_iter=24, learning_rate="step", step_epochs=18),
+    prior_fraction=0.7,
+    prior_std=0.005,
+    learning_rate_init=1e-4,
+    batch_size=250,
+    max_iter=2,
+)
 CASES = {
     "compression": Case(fastlt.SVC(C=100, gamma=0.03), "compression", settings_tried=2),
     "auto": Case(fastlt.SVC(C=10, gamma=0.02), "auto", seeds=range(5)),
+    "network-data-free": Case(DATA_FREE, "pac-bayes"),
+    "network-learnt-prior": Case(LEARNT_PRIOR, "pac-bayes"),
     "4v9-auto": four_against_nine("auto"),
     "4v9-pick-to-learn": four_against_nine("compression"),
     "4v9-support-vectors": four_against_nine("compression", "penalised"),

@@ -121,7 +121,10 @@ class MLPClassifier(ScoresOnHost, ClassifierMixin, MLP):
         X, y, weights = _checked_examples(self, X, y, sample_weight, reset)
         if y.ndim == 2 and not is_multilabel(y):
             raise ValueError(f"y must hold one label a row, or a matrix of 0 and 1; its kind is {type_of_target(y)}")
-        present, labels = (np.arange(y.shape[1]), y == y.max(initial=1)) if y.ndim == 2 else encoded_labels(y)
+        if y.ndim == 2:
+            present, labels = np.arange(y.shape[1]), y == y.max(initial=1)
+        else:  # labels that must be among known classes need no check of their kind, which would outlast a small step
+            present, labels = encoded_labels(y) if reset or y.dtype == object else np.unique(y, return_inverse=True)
         if reset:
             self._is_multilabel, self._sparse_labels = y.ndim == 2, sparse_labels
             self.classes_ = present if classes is None or y.ndim == 2 else encoded_labels(column_or_1d(classes))[0]

@@ -229,7 +229,7 @@ class StochasticMLPClassifier(ScoresOnHost, ClassifierMixin, NetworkEstimator):
         if hasattr(self.prior, "coefs_"):
             raise ValueError("prior is already fitted: wrap it in FrozenEstimator to keep its weights, or clone it")
         if isinstance(self.prior, str):
-            model = MLPClassifier(**{name: getattr(self, name) for name in _SHARED_WITH_PRIOR})
+            model = MLPClassifier(verbose=self.verbose, **{name: getattr(self, name) for name in _SHARED_WITH_PRIOR})
         else:
             model = clone(self.prior)
         if model.get_params().get("random_state", 0) is None:

@@ -61,6 +61,7 @@ def inner(function: Callable[..., Any]) -> Any:
 
 def as_input(array: Any, dtype: Any = None) -> np.ndarray:
     """The array in C order and read-only, without a copy if possible: each other layout would compile its own code."""
-    view = np.require(array, dtype, ["C", "A"]).view(np.ndarray)
+    array = np.asarray(array, dtype, order="C")  # np.require takes several times as long
+    view = array.view() if array.flags.aligned else array.copy()
     view.flags.writeable = False
     return view

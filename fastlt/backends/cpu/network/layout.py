@@ -119,6 +119,9 @@ class Panels(NamedTuple):
     def step(self) -> int:
         return (self.fan_in + 1) * self.width
 
+    def view(self, packed: np.ndarray) -> np.ndarray:
+        return packed[self.offset : self.offset + self.strips * self.step].reshape(self.strips, -1, self.width)
+
     def describe(self, packed: int, itemsize: int) -> dict[str, int]:
         """The WEIGHT_FIELDS, for parameters packed at this address."""
         weights = packed + self.offset * itemsize
@@ -141,9 +144,7 @@ class Packing:
     def _pairs(self, packed: np.ndarray, coefs: Any, intercepts: Any) -> Any:
         """Matching views of the two layouts."""
         for layer, coef, intercept in zip(self.layers, coefs, intercepts, strict=True):
-            panels = packed[layer.offset : layer.offset + layer.strips * layer.step].reshape(
-                layer.strips, -1, layer.width
-            )
+            panels = layer.view(packed)
             for first, panel in zip(range(0, layer.fan_out, layer.width), panels, strict=True):
                 columns = slice(first, first + layer.width)
                 yield panel[:-1, : layer.fan_out - first], coef[:, columns]
@@ -153,6 +154,13 @@ class Packing:
         for inside, outside in self._pairs(packed, coefs, intercepts):
             inside[...] = outside
         return packed
+
+    def without_biases(self, packed: np.ndarray) -> np.ndarray:
+        """A packed copy in which they are zero."""
+        copy = packed[: self.size].copy()
+        for layer in self.layers:
+            layer.view(copy)[:, -1] = 0
+        return copy
 
     def unpack(self, packed: np.ndarray) -> np.ndarray:
         flat = np.empty(self.network.n_parameters, self.dtype)

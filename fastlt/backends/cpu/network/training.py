@@ -68,14 +68,13 @@ class CpuTraining:
 
     def loss_and_gradient(self) -> tuple[Loss, np.ndarray]:
         data_term, _ = self._take(Steps(np.arange(self._n_rows), self._n_rows, np.zeros(1), np.zeros(1), 0), False)
-        gradient, weights = self._packing.unpack(self._workspace.gradients[0]), self.read("weights")
-        for bias in self._network.split(weights)[1]:
-            bias[:] = 0
         alpha, scale = self._rule.alpha, float(self._settings[sweeps.GRADIENT_SCALE])
+        penalised = self._packing.without_biases(self._state[0])
         with np.errstate(over="ignore", invalid="ignore"):  # the solver reports divergence
             # Not a BLAS product: its threads would spin on the cores that ours need.
-            penalty = 0.5 * alpha * scale * float(np.square(weights).sum(dtype=np.float64))
-            return Loss(data_term, penalty), (gradient + alpha * weights) * scale
+            penalty = 0.5 * alpha * scale * float(np.square(penalised).sum(dtype=np.float64))
+            gradient = (self._workspace.gradients[0] + alpha * penalised) * scale
+        return Loss(data_term, penalty), self._packing.unpack(gradient)
 
     def _initial_settings(self) -> np.ndarray:
         rule, settings = self._rule, np.zeros(sweeps.N_SETTINGS)

@@ -13,6 +13,7 @@ from fastlt.backends.network import Steps
 _CHUNK = 384  # most rows in flight at once: deeper gradient products would leave the cache
 _LONGEST_SPARSE_CHUNK = 4096
 _MOST_SHARDS = 16
+_LARGEST_SHARDED = 1 << 17  # parameters: each shard holds a whole gradient
 _SHARD_ROWS = 64  # at least, or handing the gradient over costs more than a second thread saves
 _SHARD_WORK = 6e5  # operations, at least
 _ROWS_A_PARAMETER = 1 / 500  # in a shard, at least: a larger network has phases long enough to share
@@ -40,6 +41,7 @@ def choose_cut(packing: Packing, steps: Steps, row_lengths: np.ndarray | None) -
         longest = int(np.clip(4 * packing.network.sizes[0] / (row_lengths.mean() + 1), _CHUNK, _LONGEST_SPARSE_CHUNK))
     shard_rows = max(_SHARD_ROWS, _SHARD_WORK / (6 * size), size * _ROWS_A_PARAMETER)
     shards = 1 << (int(min(max(1, steps.batch_size / shard_rows), _MOST_SHARDS)).bit_length() - 1)
+    shards = shards if size <= _LARGEST_SHARDED else 1
     rows = -(-steps.batch_size // shards)
     chunk = -(-rows // -(-rows // longest))
     if row_lengths is not None:
