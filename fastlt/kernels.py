@@ -14,6 +14,7 @@ from fastlt.backends.interface import Backend, KernelOverflowError, Matrix
 from fastlt.backends.placement import gpu_arrays, is_on_gpu
 from fastlt.formulas.kernels import Kernel
 from fastlt.inputs import as_matrix, make_kernel
+from fastlt.limits import require_memory
 
 
 def _prepare(X: Any, Z: Any, name: str, gamma: Any, degree: Any, coef0: Any) -> tuple[Kernel, Matrix, Matrix]:
@@ -92,6 +93,9 @@ def gram(
     """
     backend = select_backend(device, n_jobs, X, Z)
     function, X, Z = _prepare(X, Z, kernel, gamma, degree, coef0)
+    if not is_on_gpu(X):
+        size = X.shape[0] * Z.shape[0] * X.dtype.itemsize
+        require_memory(size, "This Gram matrix", "kernel_matmul and KernelOperator never store it.")
     return _in_dtype_of(X, Z, function, lambda precision: backend.gram(function, X, None if Z is X else Z, precision))
 
 

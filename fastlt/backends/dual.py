@@ -37,6 +37,15 @@ class DualProblems(NamedTuple):
     def sizes(self) -> np.ndarray:
         return np.diff(self.bounds[::GROUPS])
 
+    @property
+    def groups(self) -> int:
+        """How many are in use."""
+        return 2 if (self.bounds[1::GROUPS] < self.bounds[2::GROUPS]).any() else 1
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """Over each problem's variables."""
+        return np.add.reduceat(values, self.bounds[:-1:GROUPS])
+
 
 class Ascent(NamedTuple):
     """Where the problems stand, over the variables that are not set aside."""

@@ -156,6 +156,11 @@ class KernelMachine(BaseEstimator):
         options = Options(tol, max_steps, self.shrinking, 1e6 * self.cache_size, report)
         return solve_dual(select_backend(self.device, self.n_jobs, X), self._kernel, X, problems, options)
 
+    def _record_optimum(self, objective: np.ndarray, gap: np.ndarray, norm_squared: np.ndarray) -> None:
+        self.dual_objective_, self.duality_gap_ = objective, gap
+        with np.errstate(divide="ignore"):
+            self.margin_ = 1 / np.sqrt(np.maximum(norm_squared, 0))
+
     def _record_convergence(self, excess: np.ndarray, steps: np.ndarray) -> None:
         """`excess` is each problem's violation as a multiple of its tolerance."""
         worst = int(excess.argmax())

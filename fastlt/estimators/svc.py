@@ -1,5 +1,6 @@
 """Kernel support vector classifiers."""
 
+import math
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -23,7 +24,7 @@ from fastlt.estimators.conventions import (
     progress_bar,
     store_parameters,
 )
-from fastlt.estimators.kernel_machine import INTERCEPT_CONSTRAINTS, KernelMachine
+from fastlt.estimators.kernel_machine import INTERCEPT_CONSTRAINTS, NU_CONSTRAINT, KernelMachine
 from fastlt.limits import require_memory
 from fastlt.solvers import formulations, one_vs_one
 from fastlt.solvers.calibration import class_probabilities, fit_sigmoid
@@ -100,9 +101,7 @@ class _KernelClassifier(ScoresOnHost, ClassifierMixin, KernelMachine):
             X, model.support, sign * model.coefficients, coefficient_groups(self.n_support_), model.precision
         )
         self.intercept_, self.n_iter_ = sign * machines.intercept, machines.steps
-        self.dual_objective_, self.duality_gap_ = machines.objective, machines.gap
-        with np.errstate(divide="ignore"):
-            self.margin_ = 1 / np.sqrt(np.maximum(machines.norm_squared, 0))
+        self._record_optimum(machines.objective, machines.gap, machines.norm_squared)
         self._record_convergence(
             np.concatenate([fit.excess for fit in fits]), np.concatenate([fit.steps for fit in fits])
         )
@@ -278,3 +277,66 @@ class SVC(_KernelClassifier):
     ) -> tuple[DualProblems, DualSolution, Any]:
         problems = formulations.classification(pairs, limits, self._intercept_weight())
         return problems, self._solve(X, problems, self.tol, report), self.tol
+
+
+class NuSVC(_KernelClassifier):
+    """Nu-support vector classification: a drop-in for `sklearn.svm.NuSVC`, with the extras of `SVC`.
+
+    `dual_objective_`, `duality_gap_` and `margin_` are those of the C-SVM that has the same solution.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        **_KernelClassifier._parameter_constraints,
+        "nu": NU_CONSTRAINT,
+    }
+
+    def __init__(
+        self,
+        *,
+        nu: float = 0.5,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: float | str = "scale",
+        coef0: float = 0.0,
+        shrinking: bool = True,
+        probability: bool = False,
+        tol: float = 1e-3,
+        cache_size: float = 200,
+        class_weight: Any = None,
+        verbose: int = False,
+        max_iter: int = -1,
+        decision_function_shape: str = "ovr",
+        break_ties: bool = False,
+        random_state: Any = None,
+        device: str | None = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        store_parameters(locals())
+
+    def _limits(self, weights: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        totals = np.bincount(labels, weights)
+        lightest, heaviest = totals[totals > 0].min(), totals.max()
+        if self.nu > (largest := 2 * lightest / (lightest + heaviest)) * (1 + 1e-12):
+            raise ValueError(
+                f"specified nu is infeasible: for classes of weight {lightest:g} and {heaviest:g}, the largest feasible "
+                f"nu is {math.floor(largest * 1e6) / 1e6:g}"
+            )
+        return weights
+
+    def _solve_pairs(
+        self, X: Matrix, pairs: Sequence[Sides], limits: np.ndarray, report: Report
+    ) -> tuple[DualProblems, DualSolution, Any]:
+        problems = formulations.nu_classification(pairs, limits, self.nu)
+        tol = formulations.tolerance_for_mass(problems, self.tol)
+        found = self._solve(X, problems, tol, report)
+        # The unit of the decision function. One below the violation is not resolved, and must count as unconverged.
+        unit = np.maximum((found.offsets[:, 1] - found.offsets[:, 0]) / 2, np.maximum(found.violation / 2, 1e-9 * tol))
+        beta, norm_squared = found.beta / unit.repeat(problems.sizes), found.norm_squared / unit**2
+        rescaled = found._replace(
+            beta=beta,
+            offsets=(found.offsets.mean(axis=1) / unit)[:, None],
+            objective=problems.sums(abs(beta)) - norm_squared / 2,
+            gap=found.gap / unit**2,
+            norm_squared=norm_squared,
+        )
+        return problems, rescaled, np.minimum(tol, unit)

@@ -57,10 +57,6 @@ def step_cap(sizes: np.ndarray) -> np.ndarray:
     return np.maximum(10_000_000, 1000 * sizes)
 
 
-def _per_problem(problems: DualProblems, values: np.ndarray) -> np.ndarray:
-    return np.add.reduceat(values, problems.bounds[:-1:GROUPS])
-
-
 def _largest_kernel_value(kernel: Kernel | None, X: Matrix) -> float:
     """An estimate from a sample of rows."""
     if kernel is None:
@@ -74,8 +70,8 @@ def _largest_kernel_value(kernel: Kernel | None, X: Matrix) -> float:
 
 
 def _norm_squared(problems: DualProblems, beta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-    norm = _per_problem(problems, beta * (problems.linear - gradient))
-    return norm + problems.intercept_weight * _per_problem(problems, beta) ** 2 if problems.intercept_weight else norm
+    norm = problems.sums(beta * (problems.linear - gradient))
+    return norm + problems.intercept_weight * problems.sums(beta) ** 2 if problems.intercept_weight else norm
 
 
 class _Run:
@@ -128,7 +124,7 @@ class _Run:
         while self.state.restore():
             pass
         problems, (beta, gradient) = self.problems, self.state.point()
-        mass, norm_squared = _per_problem(problems, problems.linear * beta), _norm_squared(problems, beta, gradient)
+        mass, norm_squared = problems.sums(problems.linear * beta), _norm_squared(problems, beta, gradient)
         if ((mass > 0) & (norm_squared <= (_THINNEST_MARGIN * mass) ** 2 * self.largest)).any():
             raise NotSeparableError
         stretch = np.repeat(
@@ -142,7 +138,7 @@ class _Run:
         Only gradients near top or bottom can hide a violation, so only those are recomputed, to a depth of several
         times the largest error seen. Errors scale with the steps taken, so a second pass in float32 usually ends it.
         """
-        noise = self.largest * np.sqrt(_per_problem(self.problems, self.state.point()[0] ** 2))
+        noise = self.largest * np.sqrt(self.problems.sums(self.state.point()[0] ** 2))
         noise *= _EPS32 if self.precision == np.float32 else _EPS64 * np.sqrt(1 + self.steps / self.problems.sizes)
         if (100 * noise < (1 - _AIM) * self.tol).all():
             return ascent
@@ -168,7 +164,7 @@ def _offsets(problems: DualProblems, beta: np.ndarray, gradient: np.ndarray, asc
     """The mean gradient of a group's free variables; without any, the middle of the interval that is optimal."""
     offsets = np.zeros(problems.count * GROUPS)
     if problems.intercept_weight is not None:
-        offsets[::GROUPS] = problems.intercept_weight * _per_problem(problems, beta)
+        offsets[::GROUPS] = problems.intercept_weight * problems.sums(beta)
         return offsets.reshape(-1, GROUPS)
     ends = np.array([ascent.top.ravel(), ascent.bottom.ravel()])
     known = np.isfinite(ends)
@@ -183,7 +179,7 @@ def _offsets(problems: DualProblems, beta: np.ndarray, gradient: np.ndarray, asc
 def _summarise(run: _Run, ascent: Ascent) -> DualSolution:
     problems, (beta, gradient) = run.problems, run.state.point()
     offsets, norm_squared = _offsets(problems, beta, gradient, ascent), _norm_squared(problems, beta, gradient)
-    objective = _per_problem(problems, problems.linear * beta) - norm_squared / 2
+    objective = problems.sums(problems.linear * beta) - norm_squared / 2
     excess = gradient - np.repeat(offsets.ravel(), np.diff(problems.bounds))
     if run.hard_margin:  # the primal point is the model, stretched until its worst row has margin 1
         least_margin = 1 - np.maximum.reduceat(excess * problems.linear, problems.bounds[:-1:GROUPS])
@@ -194,7 +190,7 @@ def _summarise(run: _Run, ascent: Ascent) -> DualSolution:
         )
         gap = primal - objective
     else:
-        gap = _per_problem(problems, excess * (np.where(excess > 0, problems.high, problems.low) - beta))
+        gap = problems.sums(excess * (np.where(excess > 0, problems.high, problems.low) - beta))
     return DualSolution(
         beta, gradient, offsets, run.steps, ascent.violation, objective, gap, norm_squared, run.precision
     )

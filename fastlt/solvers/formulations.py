@@ -82,3 +82,8 @@ def one_class(rows: np.ndarray, limits: np.ndarray, nu: float) -> DualProblems:
     return DualProblems(
         np.array([0, count, count]), rows, np.zeros(count), np.zeros(count), high, _fill(high, nu * high.sum())
     )
+
+
+def tolerance_for_mass(problems: DualProblems, tol: float) -> np.ndarray:
+    """Without a linear term, gradients are as small as the coefficients' sum, so a tiny nu needs a tiny tolerance."""
+    return tol * np.minimum(1, problems.sums(abs(problems.start)))

@@ -29,7 +29,7 @@ class CpuDualState:
         self._kernel, self._X = kernel, X
         self._encoded: tuple[Layout | Grid, Encoded] | None = None
         self._precision, self._source = precision, self._source_in(precision)
-        self._groups = 2 if (problems.bounds[1::GROUPS] < problems.bounds[2::GROUPS]).any() else 1
+        self._groups = problems.groups
         # Each entry is a set that was shrunk, as it stood then, and the positions in it that stayed in play.
         self._set_aside: list[tuple[Variables, np.ndarray]] = []
         self._chosen = np.zeros(len(problems.rows), bool)
@@ -56,7 +56,7 @@ class CpuDualState:
     def move_to(self, beta: np.ndarray, gradient: np.ndarray) -> None:
         problems = self._problems
         self._play(Variables(problems.bounds, problems.rows, beta.copy(), gradient.copy(), problems.low, problems.high))
-        self._slack = -np.add.reduceat(beta, problems.bounds[:-1:GROUPS])
+        self._slack = -problems.sums(beta)
 
     def point(self) -> tuple[np.ndarray, np.ndarray]:
         return self._active.beta.copy(), self._active.gradient.copy()
