@@ -17,6 +17,8 @@ def kernel_matrix(X, Z, kernel, gamma=1.0, degree=3, coef0=1.0):
         return (gamma * X @ Z.T + coef0) ** degree
     if kernel == "sigmoid":
         return np.tanh(gamma * X @ Z.T + coef0)
+    if kernel == "rbf" and X.shape[1] > 1000:  # too slow by differences; the wide cases lie near the origin
+        return np.exp(-gamma * ((X**2).sum(1)[:, None] + (Z**2).sum(1) - 2 * X @ Z.T))
     if kernel == "rbf":
         return np.exp(-gamma * cdist(X, Z, "sqeuclidean"))
     if kernel == "laplacian":

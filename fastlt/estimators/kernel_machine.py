@@ -169,7 +169,7 @@ class KernelMachine(BaseEstimator):
             cause = f"max_iter={self.max_iter}" if steps[worst] == self.max_iter else f"after {steps[worst]:,} steps"
             warnings.warn(
                 f"Solver terminated early ({cause}), with optimality violated by {excess[worst]:.3g} times tol. "
-                "Scale the data, for example with StandardScaler, or lower C, or raise tol or max_iter.",
+                "Scale the data, for example with StandardScaler, or lower C, or raise nu, tol or max_iter.",
                 ConvergenceWarning,
                 stacklevel=4,
             )

@@ -11,6 +11,7 @@ from fastlt.estimators.conventions import all_or_nothing, checked_weights, store
 from fastlt.estimators.kernel_machine import NU_CONSTRAINT
 from fastlt.estimators.single_machine import SingleMachine
 from fastlt.solvers import formulations
+from fastlt.solvers.dual import DualSolution
 
 
 class OneClassSVM(OutlierMixin, SingleMachine):
@@ -42,6 +43,11 @@ class OneClassSVM(OutlierMixin, SingleMachine):
     def _formulate(self, rows: np.ndarray, y: np.ndarray, limits: np.ndarray) -> tuple[DualProblems, Any]:
         problems = formulations.one_class(rows, limits, self.nu)
         return problems, formulations.tolerance_for_mass(problems, self.tol)
+
+    def _intercept(self, problems: DualProblems, found: DualSolution, tol: Any) -> np.ndarray:
+        """The outer edge of what `tol` allows. Rows on the boundary are then inside, not left to rounding, and at most
+        a share nu of the training rows is outside."""
+        return found.gradient.max(initial=found.offsets[0, 0], where=found.beta < problems.high) + 0.1 * tol
 
     @all_or_nothing
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:

@@ -9,12 +9,16 @@ from fastlt.backends.interface import Matrix
 from fastlt.estimators.conventions import progress_bar
 from fastlt.estimators.kernel_machine import KernelMachine
 from fastlt.solvers.copies import Merged, find_originals
+from fastlt.solvers.dual import DualSolution
 
 
 class SingleMachine(KernelMachine):
     def _formulate(self, rows: np.ndarray, y: np.ndarray, limits: np.ndarray) -> tuple[DualProblems, Any]:
         """The problem over these rows, and its tolerance."""
         raise NotImplementedError
+
+    def _intercept(self, problems: DualProblems, found: DualSolution, tol: Any) -> np.ndarray:
+        return found.offsets[:, : problems.groups].mean(axis=1)
 
     def _fit_machine(self, X: Matrix, y: np.ndarray, limits: np.ndarray) -> None:
         if not limits.any():
@@ -26,7 +30,7 @@ class SingleMachine(KernelMachine):
         by_row = np.bincount(problems.rows, found.beta, len(y))
         support = np.flatnonzero(by_row != 0)
         self._set_expansion(X, *merged.share_out(support, by_row[None, support]), None, found.precision)
-        self.intercept_ = found.offsets[:, : problems.groups].mean(axis=1)
+        self.intercept_ = self._intercept(problems, found, tol)
         self.n_support_, self.n_iter_ = np.array([len(self.support_)], np.int32), int(found.steps[0])
         self._record_optimum(found.objective, found.gap, found.norm_squared)
         self._record_convergence(found.violation / tol, found.steps)

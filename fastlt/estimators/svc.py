@@ -1,6 +1,5 @@
 """Kernel support vector classifiers."""
 
-import math
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -34,6 +33,7 @@ from fastlt.solvers.formulations import Sides
 from fastlt.solvers.one_vs_one import Machines, Model, class_members, class_pairs, coefficient_groups, tally
 
 _CALIBRATION_FOLDS = 5
+_NU_LOOSENESS = 20  # how many times tol a NuSVC's violation may be, in units of its decision function
 Report = Callable[[float], None] | None
 
 
@@ -279,6 +279,10 @@ class SVC(_KernelClassifier):
         return problems, self._solve(X, problems, self.tol, report), self.tol
 
 
+def _unit(found: DualSolution) -> np.ndarray:
+    return (found.offsets[:, 1] - found.offsets[:, 0]) / 2
+
+
 class NuSVC(_KernelClassifier):
     """Nu-support vector classification: a drop-in for `sklearn.svm.NuSVC`, with the extras of `SVC`.
 
@@ -316,10 +320,10 @@ class NuSVC(_KernelClassifier):
     def _limits(self, weights: np.ndarray, labels: np.ndarray) -> np.ndarray:
         totals = np.bincount(labels, weights)
         lightest, heaviest = totals[totals > 0].min(), totals.max()
-        if self.nu > (largest := 2 * lightest / (lightest + heaviest)) * (1 + 1e-12):
+        if self.nu > (largest := 2 * lightest / (lightest + heaviest)) * (1 + 1e-11):
             raise ValueError(
-                f"specified nu is infeasible: for classes of weight {lightest:g} and {heaviest:g}, the largest feasible "
-                f"nu is {math.floor(largest * 1e6) / 1e6:g}"
+                f"specified nu is infeasible: for classes of weight {lightest:g} and {heaviest:g}, the largest "
+                f"feasible nu is {largest:.12g}"
             )
         return weights
 
@@ -329,8 +333,12 @@ class NuSVC(_KernelClassifier):
         problems = formulations.nu_classification(pairs, limits, self.nu)
         tol = formulations.tolerance_for_mass(problems, self.tol)
         found = self._solve(X, problems, tol, report)
-        # The unit of the decision function. One below the violation is not resolved, and must count as unconverged.
-        unit = np.maximum((found.offsets[:, 1] - found.offsets[:, 0]) / 2, np.maximum(found.violation / 2, 1e-9 * tol))
+        # The decision function is the gradient over this unit, which is tiny when nu is close to the least error.
+        if (found.violation > _NU_LOOSENESS * self.tol * _unit(found)).any() and self.max_iter == -1:
+            finer = np.minimum(tol, np.maximum(self.tol * _unit(found), 1e-3 * tol))
+            again = self._solve(X, problems._replace(start=found.beta), finer, None)
+            found = again._replace(steps=found.steps + again.steps)
+        unit = np.maximum(_unit(found), np.maximum(found.violation, 1e-9 * tol))
         beta, norm_squared = found.beta / unit.repeat(problems.sizes), found.norm_squared / unit**2
         rescaled = found._replace(
             beta=beta,
@@ -339,4 +347,4 @@ class NuSVC(_KernelClassifier):
             gap=found.gap / unit**2,
             norm_squared=norm_squared,
         )
-        return problems, rescaled, np.minimum(tol, unit)
+        return problems, rescaled, np.minimum(tol, min(0.5, _NU_LOOSENESS * self.tol) * unit)

@@ -18,6 +18,7 @@ from fastlt.formulas.kernels import DOT, Kernel, profile
 _AIM = 0.9  # of the tolerance; the rest is left for rounding errors
 _FLOAT32_REFINEMENTS = 2
 _AUDITS = 6
+_EVERY_GRADIENT = 1e300  # as a depth; infinity would meet an infinite top and give NaN
 _SMALL_PROBLEM = 256  # float64 costs nothing here, and spares the audit
 _THINNEST_MARGIN = 1e-6  # of the data's radius; float64 gradients cannot resolve a thinner one
 _EPS32, _EPS64 = float(np.finfo(np.float32).eps), float(np.finfo(np.float64).eps)
@@ -132,6 +133,10 @@ class _Run:
         )
         self.state.move_to(stretch * beta, problems.linear - stretch * (problems.linear - gradient))
 
+    def _promote(self) -> None:
+        self.precision = np.float64
+        self.state.promote()
+
     def audit(self, ascent: Ascent) -> Ascent:
         """Make the violation hold in float64, not just for the gradient that rounded updates have built up.
 
@@ -146,17 +151,17 @@ class _Run:
         for attempt in range(_AUDITS):
             while (3 * (error := self.state.refresh(ascent, depth)) > depth).any():
                 depth = np.maximum(depth, 5 * error)
+                if (error > 0.5 * self.tol).any():  # too coarse to predict with, or to trust the other gradients
+                    self._promote()
+                    depth = np.full_like(depth, _EVERY_GRADIENT)
             after = self.state.ascend(self.target, np.zeros_like(self.steps))
             # A gradient that was not recomputed may be off by `depth`, which at worst puts it at the old extreme.
             ascent = Ascent(np.maximum(ascent.top, after.top), np.minimum(ascent.bottom, after.bottom), after.steps)
             if ((ascent.violation <= self.tol) | (self.steps >= self.cap)).all() or attempt == _AUDITS - 1:
                 break
             if attempt == _FLOAT32_REFINEMENTS:
-                self.precision = np.float64
-                self.state.promote()
+                self._promote()
             ascent = self.converge()
-        if (depth > 2 * self.tol).any():
-            self.precision = np.float64
         return ascent
 
 

@@ -9,6 +9,7 @@ import sklearn.svm
 from scipy import sparse
 from sklearn.base import clone, is_classifier
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -43,7 +44,13 @@ def test_estimator_checks(estimator, check):
     if "sample_weight_equivalence" in check.func.__name__:  # as in scikit-learn, gamma="scale" ignores weights
         estimator = clone(estimator).set_params(gamma=0.3, tol=1e-12)
         estimator.set_params(**{"nu": 0.2} if isinstance(estimator, NuSVC) else {})
-    check(estimator)
+    if isinstance(estimator, NuSVC) and check.func.__name__ == "check_class_weight_classifiers":
+        with pytest.raises(
+            ValueError, match="nu is infeasible"
+        ):  # for weights in the ratio 10**7; scikit-learn fails too
+            check(estimator)
+    else:
+        check(estimator)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -80,7 +87,8 @@ def test_attributes_and_answers_match_scikit_learn(name, classes, kernel, form):
 def test_large_fits_match_scikit_learn_and_their_own_attributes(name):
     X, y = sample_for(name, 3000, classes=2)
     X[1500:], y[1500:2000] = X[:1500], y[:500]
-    ours, theirs = (getattr(module, name)().fit(X, y) for module in (fastlt, sklearn.svm))
+    parameters = {"nu": 0.8} if name == "NuSVC" else {}
+    ours, theirs = (getattr(module, name)(**parameters).fit(X, y) for module in (fastlt, sklearn.svm))
     expansion = model_kernel(ours, X, ours.support_vectors_) @ ours.dual_coef_[0] + ours.intercept_
     np.testing.assert_allclose(scores(ours, X), expansion, atol=5e-4)
     np.testing.assert_allclose(scores(ours, X), scores(theirs, X), atol=0.02)
@@ -186,6 +194,18 @@ def test_probabilities_with_a_class_of_one_row(kernel):
     np.testing.assert_allclose(
         SVC(kernel=kernel, probability=True).fit(X, [0, 1, 1, 1]).predict_proba(X).sum(axis=1), 1
     )
+
+
+def test_nu_below_the_least_error_warns():
+    X = noisy_curve(30)[0]
+    with pytest.warns(ConvergenceWarning, match="raise nu"):
+        NuSVC(nu=0.3).fit(np.vstack([X, X]), np.arange(60) // 30)
+
+
+def test_nu_bounds_the_share_of_outliers():
+    X = noisy_curve(3000)[0]
+    model = OneClassSVM(nu=0.05).fit(X)
+    assert (model.predict(X) == -1).mean() <= 0.05 <= len(model.support_) / len(X)
 
 
 def test_infeasible_nu_names_the_largest():

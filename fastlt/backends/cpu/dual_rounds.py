@@ -19,6 +19,9 @@ _REDUCTION = 0.2  # of the violation within a working set; solving it further is
 # Late rounds are Gauss-Seidel on the free variables, which overshooting speeds up. Scaling a working set's gradient by
 # less than 2 overshoots within the constraints, and still ascends.
 _OVER_RELAXATION, _RELAX_BELOW = 1.35, 1.5
+# The rows of a working set's two scratch arrays. _SPARE is four rows.
+_PICKS, _MEMBERS, _ROWS = range(3)
+_GRADIENT, _BETA, _LOW, _HIGH, _SPARE = range(5)
 
 
 class Variables(NamedTuple):
@@ -36,6 +39,7 @@ class Rounds(NamedTuple):
     """The settings of one call, and arrays with an entry for each problem."""
 
     bucket_extremes: int
+    pick: int
     solve_pairs: int
     rounds: int
     size: int  # of a working set
@@ -51,88 +55,88 @@ class Rounds(NamedTuple):
 
 
 @tasks
-def _look_up_row(r: int, tiles: Tiles, data: Rows, index: np.ndarray, block: int) -> None:
-    out = block + r * len(index) * tiles.itemsize
-    call(tiles.look_up_block, data.values, tiles.depth, address(index, r), index, len(index), out)
-
-
-@tasks
-def _look_up_products(
-    task: int, tiles: Tiles, data: Rows, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, out: np.ndarray
+def _look_up(
+    task: int, tiles: Tiles, data: Rows, rows: int, height: int, columns: int, width: int, weights: int, out: int
 ) -> None:
-    first = task * _LOOK_UP_ROWS
-    count = min(_LOOK_UP_ROWS, len(rows) - first)
-    call(
-        tiles.look_up_products, data.values, tiles.depth, address(rows, first), count, columns, weights, len(columns),
-        address(out, first),
-    )  # fmt: skip
+    first = task * (_LOOK_UP_ROWS if weights else 1)
+    if weights:
+        count = min(_LOOK_UP_ROWS, height - first)
+        call(
+            tiles.look_up_products,
+            data.values,
+            tiles.depth,
+            rows + 8 * first,
+            count,
+            columns,
+            weights,
+            width,
+            out + 8 * first,
+        )
+    else:
+        call(
+            tiles.look_up_block,
+            data.values,
+            tiles.depth,
+            rows + 8 * first,
+            columns,
+            width,
+            out + first * width * tiles.itemsize,
+        )
 
 
 @inner
-def _add_products(
-    board: np.ndarray,
-    tiles: Tiles,
-    data: Rows,
-    rows: np.ndarray,
-    columns: np.ndarray,
-    weights: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """out += K[rows, columns] @ weights."""
-    if tiles.look_up_products:
-        _look_up_products(board, -(-len(rows) // _LOOK_UP_ROWS), tiles, data, rows, columns, weights, out)
-        return
+def _evaluate(
+    board: np.ndarray, tiles: Tiles, data: Rows, rows: np.ndarray, columns: np.ndarray, weights: int, out: int
+) -> bool:
+    """out += K[rows, columns] @ weights, or without weights out = K[rows, columns]. Both are addresses.
+
+    Returns whether a stored value is not finite.
+    """
+    if tiles.look_up_block:
+        count = -(-len(rows) // _LOOK_UP_ROWS) if weights else len(rows)
+        _look_up(
+            board, count, tiles, data, address(rows, 0), len(rows), address(columns, 0), len(columns), weights, out
+        )
+        keep_alive(rows, columns)
+        return False
+    not_finite, no_groups = False, np.empty((0, 0), np.int64)
     for first in range(0, len(columns) if len(rows) else 0, tiles.packed):
         panels = pack(board, tiles, data, columns[first : first + tiles.packed])
-        padded = scratch(len(panels.index_) * tiles.itemsize, np.uint8)
-        call(tiles.convert, address(weights, first), panels.width, padded, len(panels.index_))
-        sink = Sink(address(out, 0), 1, -1, address(padded, 0), 0, 0, np.empty((0, 0), np.int64))
-        sweep(board, tiles, data, rows, data, panels, sink)
+        padded = scratch(panels.padded_width * tiles.itemsize, np.uint8)
+        if weights:
+            call(tiles.convert, weights + 8 * first, panels.width, padded, panels.padded_width)
+            sink = Sink(out, 1, -1, address(padded, 0), 0, 0, no_groups)
+        else:
+            sink = Sink(out + first * tiles.itemsize, len(columns), -1, 0, 0, 0, no_groups)
+        not_finite |= sweep(board, tiles, data, rows, data, panels, sink)
         keep_alive(padded)
+    return not_finite
 
 
 @inner
-def _fill_block(board: np.ndarray, tiles: Tiles, data: Rows, index: np.ndarray, block: int) -> bool:
-    """K[index, index] at the address `block`. Returns whether a value is not finite."""
-    if tiles.look_up_block:
-        _look_up_row(board, len(index), tiles, data, index, block)
-        return False
-    sink = Sink(block, len(index), -1, 0, 0, 0, np.empty((0, 0), np.int64))
-    return sweep(board, tiles, data, index, data, pack(board, tiles, data, index), sink)
-
-
-@inner
-def _threshold(scores: np.ndarray, wanted: int) -> float:
-    """A value that about `wanted` of the finite scores reach, and more only if they tie."""
-    low, high = np.inf, -np.inf
-    for score in scores:
-        low, high = min(low, score if score > -np.inf else np.inf), max(high, score)
-    for _ in range(24 if low < high else 0):
-        middle, count = 0.5 * (low + high), 0
-        for k in range(len(scores)):
-            count += scores[k] >= middle
-        low, high = (middle, high) if count >= wanted else (low, middle)
-        if count == wanted:
-            break
-    return low
-
-
-@inner
-def _pick(
-    scores: np.ndarray, winners: np.ndarray, wanted: int, chosen: np.ndarray, picks: np.ndarray, count: int
+def _choose(
+    pick: int,
+    scores: np.ndarray,
+    winners: np.ndarray,
+    sides: int,
+    size: int,
+    newcomers: np.ndarray,
+    chosen: np.ndarray,
+    picks: np.ndarray,
 ) -> int:
-    """Append to picks[:count] up to `wanted` winners with the best scores, always the very best. Returns the count."""
-    best = 0
-    for b in range(len(scores)):
-        best = b if scores[b] > scores[best] else best
-    threshold = _threshold(scores, wanted)
-    for turn in range(-1, len(scores)):
-        b = best if turn < 0 else turn
-        if scores[b] >= threshold and wanted > 0:
-            wanted -= 1
-            if not chosen[winners[b]]:
-                chosen[winners[b]], picks[count] = True, winners[b]
-                count += 1
+    """Fills picks[_PICKS] with the last set's newcomers and the worst violators of each side. Returns their number."""
+    count = 0
+    while newcomers[count] >= 0:
+        picks[_PICKS, count], chosen[newcomers[count]] = newcomers[count], 1
+        count += 1
+    kept = count
+    for side in range(sides):
+        buckets = (address(scores, side), address(winners, side), scores.shape[1])
+        count = call(pick, *buckets, (size - kept) // sides, chosen, address(picks, _PICKS), count)
+    staying = min(count - kept, size // 2)
+    for k in range(staying):
+        newcomers[k] = picks[_PICKS, kept + k * (count - kept) // staying]
+    newcomers[staying] = -1
     return count
 
 
@@ -147,104 +151,85 @@ def _ascend_problem(
     chosen: np.ndarray,
     offset: int,
 ) -> None:
+    """One function, since Numba would optimise the sweeps again for each level of calls above them."""
     p += offset
     first, middle, last = active.bounds[GROUPS * p], active.bounds[GROUPS * p + 1], active.bounds[GROUPS * p + 2]
     groups = 2 if middle < last else 1
     whole = last - first <= plan.whole_size
     capacity = (last - first if whole else plan.size) + 2 * PADDING
     buckets = PADDING if whole else plan.size // groups // 4 * _BUCKETS_PER_PICK
-    scores, winners = np.empty((GROUPS, 2, buckets)), np.empty((GROUPS, 2, buckets), np.int64)
-    picks, members, index = np.empty(capacity, np.int64), np.empty(capacity, np.int64), np.empty(capacity, np.int64)
-    numbers = np.empty((8, capacity))
-    gradient, beta, low, high, change = numbers[0], numbers[1], numbers[2], numbers[3], numbers[4]
-    block, block_size = scratch(0, np.uint8), 0
-    newcomers = plan.newcomers[p]
+    scores, winners = np.empty((2 * GROUPS, buckets)), np.empty((2 * GROUPS, buckets), np.int64)
+    integers, work = np.empty((3, capacity), np.int64), np.empty((8, capacity))
+    block, block_size = scratch(capacity * capacity * tiles.itemsize, np.uint8), 0
 
     for round_number in range(plan.rounds + 1):
-        violation, not_finite = -np.inf, 0
+        violation = -np.inf
         for g in range(groups):
-            not_finite |= call(
-                plan.bucket_extremes, active.gradient, active.beta, active.low, active.high,
-                middle if g else first, last if g else middle, buckets, address(scores, g), address(winners, g),
+            call(
+                plan.bucket_extremes, active.gradient, active.beta, active.low, active.high, middle if g else first,
+                last if g else middle, buckets, address(scores, 2 * g), address(winners, 2 * g),
+                address(plan.top, p, g), address(plan.bottom, p, g),
             )  # fmt: skip
-            top, bottom = -np.inf, np.inf
+            if plan.top[p, g] != plan.top[p, g]:
+                return
             if plan.slack_weight >= 0 and g == 0:
-                top = bottom = -plan.slack_weight * plan.slack[p]
-            for b in range(buckets):
-                top, bottom = max(top, scores[g, 0, b]), min(bottom, -scores[g, 1, b])
-            plan.top[p, g], plan.bottom[p, g], violation = top, bottom, max(violation, top - bottom)
-        if not_finite:
-            plan.top[p, 0] = np.nan
-        finished = violation <= plan.target[p] or plan.steps[p] >= plan.max_steps[p]
-        if not_finite or finished or round_number == plan.rounds or board[CANCELLED]:
-            break
+                intercept = -plan.slack_weight * plan.slack[p]
+                plan.top[p, 0], plan.bottom[p, 0] = max(plan.top[p, 0], intercept), min(plan.bottom[p, 0], intercept)
+            violation = max(violation, plan.top[p, g] - plan.bottom[p, g])
+        if violation <= plan.target[p] or plan.steps[p] >= plan.max_steps[p] or round_number == plan.rounds:
+            return
 
-        count = 0
-        if whole:
-            for v in range(first, last):
-                picks[v - first] = v
-            count = last - first
-        else:
-            while newcomers[count] >= 0:
-                picks[count], chosen[newcomers[count]] = newcomers[count], True
-                count += 1
-            kept, wanted = count, max(plan.size - count, plan.size // 2) // (2 * groups)
-            for side in range(2 * groups):
-                count = _pick(scores[side // 2, side % 2], winners[side // 2, side % 2], wanted, chosen, picks, count)
-            staying = min(count - kept, plan.size // 2)
-            for k in range(staying):
-                newcomers[k] = picks[kept + k * (count - kept) // staying]
-            newcomers[staying] = -1
-
+        count = last - first
+        if not whole:
+            count = _choose(plan.pick, scores, winners, 2 * groups, plan.size, plan.newcomers[p], chosen, integers)
         size, split, slack = 0, 0, -1
         boost = 1.0 if whole or violation > _RELAX_BELOW else _OVER_RELAXATION
         for g in range(groups):
             # Gradients are taken from the middle of their range, so that float32 resolves the differences.
             centre = 0.5 * (plan.top[p, g] + plan.bottom[p, g])
-            centre = centre if abs(centre) < np.inf else 0.0
+            centre = centre if -np.inf < centre < np.inf else 0.0
             for k in range(count):
-                v = picks[k]
+                v = first + k if whole else integers[_PICKS, k]
                 if (v >= middle) == g:
-                    members[size], index[size], chosen[v] = v, active.rows[v], False
-                    gradient[size], beta[size] = boost * (active.gradient[v] - centre), active.beta[v]
-                    low[size], high[size] = active.low[v], active.high[v]
+                    integers[_MEMBERS, size], integers[_ROWS, size], chosen[v] = v, active.rows[v], 0
+                    work[_GRADIENT, size], work[_BETA, size] = boost * (active.gradient[v] - centre), active.beta[v]
+                    work[_LOW, size], work[_HIGH, size] = active.low[v], active.high[v]
                     size += 1
             slack = size if g == 0 and plan.slack_weight >= 0 else slack
             while size % PADDING or size == slack:
-                members[size], index[size] = -1, active.rows[first]
-                gradient[size] = beta[size] = low[size] = high[size] = 0.0
-                if size == slack:
-                    gradient[size], beta[size] = boost * (-plan.slack_weight * plan.slack[p] - centre), plan.slack[p]
-                    low[size], high[size] = -np.inf, np.inf
+                integers[_MEMBERS, size], integers[_ROWS, size] = -1, active.rows[first]
+                room, value = (np.inf, plan.slack[p]) if size == slack else (0.0, 0.0)
+                work[_GRADIENT, size], work[_BETA, size] = boost * (-plan.slack_weight * value - centre), value
+                work[_LOW, size], work[_HIGH, size] = -room, room
                 size += 1
             split = split if g else size
 
         if not (whole and block_size):
-            if size > block_size:
-                block, block_size = scratch(size * size * tiles.itemsize, np.uint8), size
-            if _fill_block(board, tiles, data, index[:size], address(block, 0)):
+            index, block_size = integers[_ROWS, :size], size
+            if _evaluate(board, tiles, data, index, index, np.int64(0), address(block, 0)):
                 plan.top[p, 0] = np.nan
-                break
-            if board[CANCELLED]:
-                break
+                return
+        if board[CANCELLED]:
+            return
         target = 0.95 * plan.target[p] if whole else max(0.5 * plan.target[p], _REDUCTION * violation)
-        allowed = min(plan.max_steps[p] - plan.steps[p], 20 * size + 1000)
         plan.steps[p] += call(
-            plan.solve_pairs, block, split if groups == 2 else size, size, slack, plan.slack_weight, gradient, beta,
-            low, high, address(numbers, 4), target, allowed,
+            plan.solve_pairs, block, split, size, slack, plan.slack_weight, address(work, _GRADIENT),
+            address(work, _BETA), address(work, _LOW), address(work, _HIGH), address(work, _SPARE), target,
+            min(plan.max_steps[p] - plan.steps[p], 20 * size + 1000),
         )  # fmt: skip
 
         if slack >= 0:
-            plan.slack[p] = beta[slack]
+            plan.slack[p] = work[_BETA, slack]
         moved = 0
         for k in range(size):
-            v = members[k]
-            if v >= 0 and beta[k] != active.beta[v]:
-                index[moved], change[moved], active.beta[v] = index[k], active.beta[v] - beta[k], beta[k]
+            v = integers[_MEMBERS, k]
+            if v >= 0 and work[_BETA, k] != active.beta[v]:
+                integers[_PICKS, moved], work[_SPARE, moved] = integers[_ROWS, k], active.beta[v] - work[_BETA, k]
+                active.beta[v] = work[_BETA, k]
                 moved += 1
-        _add_products(
-            board, tiles, data, active.rows[first:last], index[:moved], change[:moved], active.gradient[first:last]
-        )
+        changes, gradient = address(work, _SPARE), address(active.gradient, first)
+        _evaluate(board, tiles, data, active.rows[first:last], integers[_PICKS, :moved], changes, gradient)
+        keep_alive(work)
 
 
 @compiled
@@ -270,7 +255,7 @@ class Products(NamedTuple):
 def _add_problem_products(p: int, board: np.ndarray, tiles: Tiles, data: Rows, job: Products, offset: int) -> None:
     p += offset
     r0, r1, c0, c1 = job.row_bounds[p], job.row_bounds[p + 1], job.column_bounds[p], job.column_bounds[p + 1]
-    _add_products(board, tiles, data, job.rows[r0:r1], job.columns[c0:c1], job.weights[c0:c1], job.out[r0:r1])
+    _evaluate(board, tiles, data, job.rows[r0:r1], job.columns[c0:c1], address(job.weights, c0), address(job.out, r0))
 
 
 @compiled

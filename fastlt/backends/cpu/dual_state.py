@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fastlt.backends.cpu import pair_steps
+from fastlt.backends.cpu import pair_steps, working_set
 from fastlt.backends.cpu.dual_rounds import Products, Rounds, Variables, add_products, ascend
 from fastlt.backends.cpu.grid import Grid
-from fastlt.backends.cpu.rows import Encoded, Layout, Rows, as_bytes
+from fastlt.backends.cpu.rows import Encoded, Layout
 from fastlt.backends.cpu.team import Team
 from fastlt.backends.cpu.tiles import Tiles, plan_look_ups, plan_tiles
 from fastlt.backends.dual import GROUPS, Ascent, DualProblems
@@ -32,7 +32,7 @@ class CpuDualState:
         self._groups = problems.groups
         # Each entry is a set that was shrunk, as it stood then, and the positions in it that stayed in play.
         self._set_aside: list[tuple[Variables, np.ndarray]] = []
-        self._chosen = np.zeros(len(problems.rows), bool)
+        self._chosen = np.zeros(len(problems.rows), np.int32)
         self._newcomers = np.empty((problems.count, _SIZE_RANGE[1] // 2 + 1), np.int64)
         self.move_to(problems.start, problems.linear)
         if problems.start.any():
@@ -40,18 +40,18 @@ class CpuDualState:
                 self._source, self._active, np.arange(len(problems.rows)), problems.start, self._active.gradient
             )
 
-    def _source_in(self, precision: Any) -> tuple[Tiles, Rows]:
+    def _source_in(self, precision: Any) -> tuple[Tiles, Encoded]:
         """Where kernel values come from."""
         kernel, X, team = self._kernel, self._X, self._team
         if kernel is None:
-            return plan_look_ups(X, precision), Rows(as_bytes(X))
+            return plan_look_ups(X, precision), Encoded(X, len(X), 0)
         if self._encoded is None or isinstance(self._encoded[0], Grid):  # a grid serves float32 alone
             uses = X.shape[0] if self._encoded is None else 0
             self._encoded = Grid.fitted_to(kernel, X, precision, team) or Layout.fitted_to(
                 kernel, X, precision, team, uses
             )
         layout, encoded = self._encoded
-        return plan_tiles(layout, precision, encoded.dtype, encoded), encoded.rows
+        return plan_tiles(layout, precision, encoded.dtype, encoded), encoded
 
     def move_to(self, beta: np.ndarray, gradient: np.ndarray) -> None:
         problems = self._problems
@@ -69,21 +69,22 @@ class CpuDualState:
         self._newcomers[:, 0] = -1
 
     def ascend(self, target: np.ndarray, max_steps: np.ndarray) -> Ascent:
+        tiles, data = self._source
         count, weight = self._problems.count, self._problems.intercept_weight
-        affordable = math.isqrt(int(min(self._scratch_bytes, 1e12)) // self._source[0].itemsize)
+        affordable = math.isqrt(int(min(self._scratch_bytes, 1e12)) // tiles.itemsize)
         # A round costs size**2 for the block and size * n for the update, and larger sets need fewer rounds.
         wanted = min(affordable, int(6 * math.sqrt(len(self._problems.rows) / count)), _SIZE_RANGE[1])
         size = max(_SIZE_RANGE[0], wanted // 64 * 64)
         whole_size = max(size, min(affordable, max(_WHOLE_SIZE, size * 3 // 2)))
         ascent = Ascent(np.full((count, GROUPS), -np.inf), np.full((count, GROUPS), np.inf), np.zeros(count, np.int64))
         plan = Rounds(
-            pair_steps.bucket_extremes(np.float64), pair_steps.solve_pairs(self._precision, groups=self._groups),
-            _ROUNDS, size, whole_size, -1.0 if weight is None else weight, self._slack, target, max_steps,
-            self._newcomers, *ascent,
+            working_set.bucket_extremes(np.float64), working_set.pick(np.float64),
+            pair_steps.solve_pairs(self._precision, groups=self._groups), _ROUNDS, size, whole_size,
+            -1.0 if weight is None else weight, self._slack, target, max_steps, self._newcomers, *ascent,
         )  # fmt: skip
         variables = len(self._active.rows)
-        work = plan.rounds * variables * min(size, variables) * self._source[0].pair_work
-        self._team.run(ascend, *self._source, self._active, plan, self._chosen, work=work)
+        work = plan.rounds * variables * min(size, variables) * tiles.pair_work
+        self._team.run(ascend, tiles, data.rows, self._active, plan, self._chosen, work=work)
         if np.isnan(ascent.top).any():
             raise KernelOverflowError
         return ascent
@@ -132,7 +133,12 @@ class CpuDualState:
         return corrections
 
     def _subtract(
-        self, source: tuple[Tiles, Rows], variables: Variables, which: np.ndarray, weights: np.ndarray, out: np.ndarray
+        self,
+        source: tuple[Tiles, Encoded],
+        variables: Variables,
+        which: np.ndarray,
+        weights: np.ndarray,
+        out: np.ndarray,
     ) -> None:
         """out -= (K @ weights)[which], problem by problem."""
         support, bounds = np.flatnonzero(weights != 0), variables.bounds[::GROUPS]
@@ -141,4 +147,4 @@ class CpuDualState:
             row_bounds, variables.rows[which], column_bounds, variables.rows[support], -weights[support], out
         )
         work = float(np.diff(row_bounds) @ np.diff(column_bounds)) * source[0].pair_work
-        self._team.run(add_products, *source, job, work=work)
+        self._team.run(add_products, source[0], source[1].rows, job, work=work)

@@ -14,7 +14,7 @@ from scipy import sparse
 from fastlt.backends.conditioning import sample_rows
 from fastlt.backends.cpu.compiling import as_input, compiled
 from fastlt.backends.cpu.routines import Code, Double, Doubles, Int, Ints, Pointer, Real, Reals, Variable, call, routine
-from fastlt.backends.cpu.rows import Encoded, Rows, as_bytes, sparse_cost
+from fastlt.backends.cpu.rows import Encoded, sparse_cost
 from fastlt.backends.cpu.tasks import tasks
 from fastlt.backends.cpu.team import Team
 from fastlt.backends.cpu.tile_products import multiply_tiles, padded_height
@@ -107,10 +107,10 @@ class Grid:
         if not 0 < steps <= 255:
             return None
         grid = cls(kernel, features, origin, (levels[-1] - origin) / steps)
-        if np.isnan(grid.encode(sample, team).rows.norms).any():
+        if np.isnan(grid.encode(sample, team).norms).any():
             return None
         encoded = grid.encode(Z, team)
-        return None if np.isnan(encoded.rows.norms).any() else (grid, encoded)
+        return None if np.isnan(encoded.norms).any() else (grid, encoded)
 
     def copied_entries(self, X: Matrix) -> int:
         return X.shape[0] * self.depth
@@ -127,7 +127,7 @@ class Grid:
             source = as_input(X[part].toarray() if sparse.issparse(X) else X)
             arguments = (_quantise(source.dtype), source.ctypes.data, grid, words[part], sums[part], squares[part])
             team.run(_quantise_all, *arguments, work=50.0 * source.size)
-        return Encoded(Rows(as_bytes(words), starts=as_input(sums), norms=as_input(squares)), "grid", count, self.depth)
+        return Encoded(words, count, self.depth, starts=sums, norms=squares)
 
 
 @routine

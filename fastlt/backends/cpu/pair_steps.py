@@ -1,41 +1,13 @@
-"""Routines that choose a working set and solve it by pair steps, with its Gram block in cache."""
+"""The routine that solves a working set by pair steps, with its Gram block in cache."""
 
 from typing import Any
 
 import numpy as np
 
-from fastlt.backends.cpu.routines import Code, Double, Doubles, Int, Ints, Pointer, Reals, Variable, routine
+from fastlt.backends.cpu.routines import Code, Double, Doubles, Int, Pointer, Reals, Variable, routine
 from fastlt.backends.tracing import F32, F64, I64
 
-MAX_WORKING_SET = 4096  # with its padding; an index must fit the low bits of a score
-_INDEX_BITS = MAX_WORKING_SET - 1
-
-
-@routine
-def bucket_extremes(
-    code: Code, gradient: Doubles, beta: Doubles, low: Doubles, high: Doubles, first: Int, last: Int, buckets: Int,
-    scores: Doubles, winners: Ints,
-) -> Any:  # fmt: skip
-    """Deals variables first:last into buckets, a whole number of vectors. scores[0] gets the largest gradient that can
-    rise in each bucket, scores[1] the largest negated one that can fall, and `winners` those variables.
-
-    Returns whether any gradient is not finite.
-    """
-    for b in code.range(0, 2 * buckets, code.lanes):
-        scores.store(b, -np.inf)
-    poisoned = Variable(code.full(0) != 0)
-    for start in code.range(first, last, buckets):
-        for b, mask in code.vectors(np.minimum(buckets, last - start)):
-            g, value = gradient.load(start + b, mask), beta.load(start + b, mask)
-            poisoned.value = poisoned.value | (g - g != 0)
-            # A masked lane reads zeros, so it can neither rise nor fall.
-            sides = (b, g, value < high.load(start + b, mask)), (buckets + b, -g, value > low.load(start + b, mask))
-            for place, score, movable in sides:
-                best = scores.load(place)
-                better = movable & (score > best)
-                scores.store(place, np.where(better, score, best))
-                winners.store(place, np.where(better, code.lane_numbers() + (start + b), winners.load(place)))
-    return poisoned.value.any().cast(I64)
+_INDEX_BITS = 4095  # of a score; they limit the size of a working set
 
 
 class _WorkingSet:

@@ -40,9 +40,9 @@ def _packed(tiles: Tiles, columns: Encoded, index: np.ndarray, team: Team) -> It
         yield first, team.run(pack, tiles, columns.rows, part, work=40 * tiles.pair_work * len(part))
 
 
-def _sweep(team: Team, tiles: Tiles, rows: Encoded, columns: Encoded, panels: Panels, sink: Sink) -> bool:
-    work = rows.count * panels.width * (tiles.pair_work + 2 * sink.groups.shape[1])
-    return team.run(sweep, tiles, rows.rows, np.arange(rows.count), columns.rows, panels, sink, work=work)
+def _sweep(team: Team, tiles: Tiles, rows: Encoded, height: int, columns: Encoded, panels: Panels, sink: Sink) -> bool:
+    work = height * panels.width * (tiles.pair_work + 2 * sink.groups.shape[1])
+    return team.run(sweep, tiles, rows.rows, np.arange(height), columns.rows, panels, sink, work=work)
 
 
 @tasks
@@ -66,8 +66,8 @@ def gram(kernel: Kernel, X: Matrix, Z: Matrix | None, precision: Any, team: Team
         mirrored = symmetric and tiles.pair_work > _MIRROR_ABOVE * out.itemsize / 4 and m > 2 * tiles.chunk
         for j, panels in _packed(tiles, columns, np.arange(m), team):
             sink = Sink(out[i:, j:].ctypes.data, m, j if mirrored else -1, 0, 0, 0, _NO_GROUPS)
-            needed = rows._replace(count=j + panels.width) if mirrored else rows
-            if _sweep(team, tiles, needed, columns, panels, sink):
+            height = j + panels.width if mirrored else rows.count
+            if _sweep(team, tiles, rows, height, columns, panels, sink):
                 raise KernelOverflowError
     if mirrored:
         team.run(_mirror, tile_epilogues.mirror(precision), out.ctypes.data, m, work=100.0 * out.size)
@@ -133,8 +133,8 @@ class CpuExpansion:
                     sink = Sink(
                         out[i:].ctypes.data, self._outputs, -1, weights, self._weights.shape[1], weigh_many, groups
                     )
-                    _sweep(team, tiles, rows, self._columns, panels, sink)
-                if isinstance(self._layout, Grid) and len(missed := i + np.flatnonzero(np.isnan(rows.rows.norms))):
+                    _sweep(team, tiles, rows, rows.count, self._columns, panels, sink)
+                if isinstance(self._layout, Grid) and len(missed := i + np.flatnonzero(np.isnan(rows.norms))):
                     out[missed] = self._off_grid()(X[missed])
         if not np.isfinite(out).all():
             raise KernelOverflowError

@@ -22,24 +22,29 @@ _NO_INTEGERS, _NO_FLOATS = as_input(np.empty(0, np.int64)), as_input(np.empty(0)
 
 
 class Rows(NamedTuple):
-    """Dense rows use `values` alone. A sparse row i has entries starts[i]:starts[i + 1], in the order of their keys."""
+    """The addresses of an `Encoded`'s arrays. Plain integers keep the sweeps small, and the same for every dtype."""
 
-    values: np.ndarray  # as bytes, so that one compiled sweep serves every dtype
-    starts: np.ndarray = _NO_INTEGERS
-    head_ends: np.ndarray = _NO_INTEGERS  # the entries before this are in the head
-    keys: np.ndarray = _NO_INTEGERS  # place in the head, or the head's size + the feature's number
-    norms: np.ndarray = _NO_FLOATS  # measure(x, 0)
-
-
-class Encoded(NamedTuple):
-    rows: Rows
-    dtype: str
-    count: int  # type: ignore[assignment]
-    entries_per_row: float  # as dense features of the same cost
+    values: int
+    starts: int
+    head_ends: int
+    keys: int
+    norms: int
 
 
-def as_bytes(array: np.ndarray) -> np.ndarray:
-    return as_input(array).reshape(-1).view(np.uint8)
+class Encoded:
+    """Dense rows use `values` alone. A sparse row i has entries starts[i]:starts[i + 1], in the order of their keys.
+
+    Its entries before head_ends[i] are in the head. A key is a place in the head, or past it the feature's number.
+    `norms` holds measure(x, 0), and `entries_per_row` counts in dense features of the same cost.
+    """
+
+    def __init__(
+        self, values: np.ndarray, count: int, entries_per_row: float, starts: np.ndarray = _NO_INTEGERS,
+        head_ends: np.ndarray = _NO_INTEGERS, keys: np.ndarray = _NO_INTEGERS, norms: np.ndarray = _NO_FLOATS,
+    ) -> None:  # fmt: skip
+        self._arrays = as_input(values), starts, head_ends, keys, norms
+        self.rows = Rows(*(array.ctypes.data if array.size else 0 for array in self._arrays))
+        self.dtype, self.count, self.entries_per_row, self.norms = values.dtype.char, count, entries_per_row, norms
 
 
 def sparse_cost(features: int) -> float:
@@ -115,7 +120,7 @@ class Layout:
         if sparse.issparse(X) and (self.head is None or shifted):
             X = X.toarray()
         if self.head is None:
-            return Encoded(Rows(as_bytes(X)), X.dtype.name, count, self.features)
+            return Encoded(X, count, self.features)
         if sparse.issparse(X):
             starts, source, features = as_input(X.indptr, np.int64), X.data, as_input(X.indices, np.int64)
         else:
@@ -130,8 +135,7 @@ class Layout:
         source_rows = (as_input(source), features, _NO_FLOATS if sparse.issparse(X) else centre, starts)
         head = (self.head, self._slots, self.kernel.measure == ABSOLUTE)
         team.run(_encode, source_rows, head, (values, keys, head_ends, norms), work=200.0 * len(source))
-        rows = Rows(as_bytes(values), starts, as_input(head_ends), as_input(keys), as_input(norms))
-        return Encoded(rows, values.dtype.name, count, sparse_cost(self.features) * len(values) / count)
+        return Encoded(values, count, sparse_cost(self.features) * len(values) / count, starts, head_ends, keys, norms)
 
 
 @tasks

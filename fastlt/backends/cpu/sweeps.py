@@ -9,21 +9,24 @@ from fastlt.backends.cpu.microkernel import TILE_ROWS
 from fastlt.backends.cpu.routines import CACHE_LINE, address, call, keep_alive, scratch
 from fastlt.backends.cpu.rows import Rows
 from fastlt.backends.cpu.tasks import THREADS, tasks
-from fastlt.backends.cpu.tile_products import COLUMN, KEY, NEXT, POSITION, POSTING_FIELDS
+from fastlt.backends.cpu.tile_products import POSTING_FIELDS
 from fastlt.backends.cpu.tiles import Tiles
 
 _TASK_WORK = 1e7  # long enough to forget a task's set-up
 
 
 class Panels(NamedTuple):
-    """Packed columns."""
+    """Packed columns. The integers after `table_size` are addresses in `memory`."""
 
-    width: int  # before padding
-    index_: np.ndarray  # the source row of each column, padded
-    values: np.ndarray
-    terms: np.ndarray
-    buckets: np.ndarray  # for each chunk, a hash table of links into `postings`
-    postings: np.ndarray
+    memory: np.ndarray
+    width: int
+    padded_width: int
+    table_size: int
+    values: int
+    terms: int
+    sources: int  # the row behind each column
+    buckets: int  # for each chunk, a hash table of links into the postings
+    postings: int
 
 
 class Sink(NamedTuple):
@@ -45,48 +48,39 @@ class Sink(NamedTuple):
 
 
 @tasks
-def _pack_panel(number: int, tiles: Tiles, columns: Rows, panels: Panels) -> None:
-    first, size = number * tiles.panel, tiles.itemsize
-    index = address(panels.index_, first)
-    gathered = scratch((tiles.panel + TILE_ROWS) * (tiles.stride + 1) * size, np.uint8)
-    terms = (tiles.panel + TILE_ROWS) * tiles.stride * size
+def _pack_panel(number: int, tiles: Tiles, columns: Rows, values: int, terms: int, sources: int) -> None:
+    first, size, height = number * tiles.panel, tiles.itemsize, tiles.panel + TILE_ROWS
+    gathered = scratch(height * (tiles.stride + 1) * size, np.uint8)
+    index, gathered_terms = sources + 8 * first, address(gathered, height * tiles.stride * size)
     call(
         tiles.gather_columns, columns.values, columns.starts, columns.head_ends, columns.norms, tiles.centre,
-        tiles.depth, index, tiles.panel, gathered, tiles.stride, address(gathered, terms), tiles.scale, tiles.shift,
+        tiles.depth, index, tiles.panel, gathered, tiles.stride, gathered_terms, tiles.scale, tiles.shift,
     )  # fmt: skip
-    panel = address(panels.values, first * tiles.depth * size)
     call(
-        tiles.place, gathered, tiles.stride, columns.starts, columns.head_ends, columns.keys, index, tiles.depth, panel
-    )
-    for byte in range(tiles.panel * size):
-        panels.terms[first * size + byte] = gathered[terms + byte]
+        tiles.place, gathered, tiles.stride, columns.starts, columns.head_ends, columns.keys, index, tiles.depth,
+        values + first * tiles.depth * size, gathered_terms, terms + first * size,
+    )  # fmt: skip
 
 
 @compiled
 def pack(board: np.ndarray, tiles: Tiles, columns: Rows, index: np.ndarray) -> Panels:
     padded = -(-len(index) // tiles.padding) * tiles.padding
-    padded_index, tail_entries = np.empty(padded, np.int64), 0
-    for j in range(padded):
-        padded_index[j] = i = index[min(j, len(index) - 1)]
-        tail_entries += columns.starts[i + 1] - columns.head_ends[i] if tiles.add_tails else 0
+    tails = (columns.starts, columns.head_ends, columns.keys, address(index, 0), len(index), tiles.chunk)
+    entries = call(tiles.index_tails, *tails, 0, 0, 0) if tiles.index_tails else 0
     chunks, table_size = -(-padded // tiles.chunk), 1
-    while table_size * chunks < 2 * tail_entries:
+    while table_size * chunks < 2 * entries:
         table_size *= 2
-    buckets, postings = np.empty((chunks, table_size), np.int64), np.empty((tail_entries, POSTING_FIELDS), np.int64)
-    buckets.fill(-1)
-    link = 0
-    for j in range(padded if tiles.add_tails else 0):
-        chunk, i = j // tiles.chunk, padded_index[j]
-        for entry in range(columns.head_ends[i], columns.starts[i + 1]):
-            key = columns.keys[entry]
-            postings[link, KEY], postings[link, COLUMN], postings[link, POSITION] = key, j % tiles.chunk, entry
-            postings[link, NEXT] = buckets[chunk, key & (table_size - 1)]
-            buckets[chunk, key & (table_size - 1)] = link
-            link += 1
-    values, terms = scratch(padded * tiles.depth * tiles.itemsize, np.uint8), scratch(padded * tiles.itemsize, np.uint8)
-    panels = Panels(len(index), padded_index, values, terms, buckets, postings)
-    _pack_panel(board, padded // tiles.panel, tiles, columns, panels)
-    return panels
+    numbers = padded * (tiles.depth + 1) * tiles.itemsize // 8
+    memory = scratch(numbers + padded + chunks * table_size + entries * POSTING_FIELDS, np.int64)
+    for j in range(padded):
+        memory[numbers + j] = index[min(j, len(index) - 1)]
+    values, sources, buckets = address(memory, 0), address(memory, numbers), address(memory, numbers + padded)
+    terms, postings = sources - padded * tiles.itemsize, buckets + 8 * chunks * table_size
+    if tiles.index_tails:
+        call(tiles.index_tails, *tails, buckets, table_size, postings)
+    _pack_panel(board, padded // tiles.panel, tiles, columns, values, terms, sources)
+    keep_alive(index)
+    return Panels(memory, len(index), padded, table_size, values, terms, sources, buckets, postings)
 
 
 @tasks
@@ -101,6 +95,9 @@ def _sweep_rows(
     tile, gathered = address(memory, 0), address(memory, tiles.strip * pitch * size)
     terms = gathered + tiles.block * stride * size
     sums = np.empty((tiles.block, outputs))
+    for r in range(len(sums)):
+        for c in range(outputs):
+            sums[r, c] = 0.0
     stop = min(len(index), (task + 1) * span)
     for first in range(task * span, stop, tiles.block):
         height = min(tiles.block, stop - first)
@@ -108,9 +105,8 @@ def _sweep_rows(
             tiles.gather_rows, rows.values, rows.starts, rows.head_ends, rows.norms, tiles.centre, depth,
             address(index, first), height, gathered, stride, terms, tiles.scale, tiles.shift,
         )  # fmt: skip
-        sums.fill(0.0)
         first_chunk = max(0, first - sink.diagonal) // tiles.chunk if sink.diagonal >= 0 else 0
-        for chunk in range(first_chunk, len(panels.buckets)):
+        for chunk in range(first_chunk, -(-panels.width // tiles.chunk)):
             j = chunk * tiles.chunk
             width = min(tiles.chunk, panels.width - j)
             for r in range(0, height, tiles.strip):
@@ -121,19 +117,19 @@ def _sweep_rows(
                 )
                 call(
                     tiles.product, gathered + r * stride * size, stride, count, strip_terms, rows.starts,
-                    rows.head_ends, rows.keys, strip_index, address(panels.values, j * depth * size), depth, width,
-                    address(panels.terms, j * size), tiles.factor, tiles.shift, tile, pitch,
+                    rows.head_ends, rows.keys, strip_index, panels.values + j * depth * size, depth, width,
+                    panels.terms + j * size, tiles.factor, tiles.shift, tile, pitch,
                 )  # fmt: skip
                 if tiles.add_tails:
                     call(
                         tiles.add_tails, rows.values, rows.starts, rows.head_ends, rows.keys, strip_index, count,
-                        columns.values, address(panels.buckets, chunk), panels.buckets.shape[1] - 1, panels.postings,
-                        tiles.factor, tile, pitch,
+                        columns.values, panels.buckets + 8 * chunk * panels.table_size, panels.table_size - 1,
+                        panels.postings, tiles.factor, tile, pitch,
                     )  # fmt: skip
                 if tiles.repair:
                     call(
                         tiles.repair, rows.values, rows.starts, rows.keys, strip_index, count, strip_terms,
-                        columns.values, columns.starts, columns.keys, address(panels.index_, j), width, depth,
+                        columns.values, columns.starts, columns.keys, panels.sources + 8 * j, width, depth,
                         tiles.scale, tile, pitch,
                     )  # fmt: skip
                 if not sink.weights:

@@ -89,9 +89,11 @@ def weigh_many(
 
 @routine
 def add_rows(code: Code, sums: Doubles, pitch: Int, count: Int, out: Doubles, width: Int) -> None:
+    """Adds the first `width` columns of `sums` to `out`, and clears them."""
     for r in code.range(0, count):
         for j in code.range(0, width):
             out[r * width + j] = out[r * width + j] + sums[r * pitch + j]
+            sums[r * pitch + j] = 0
 
 
 @routine

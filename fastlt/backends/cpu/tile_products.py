@@ -25,7 +25,7 @@ _ROWS_AHEAD = 6
 
 
 def _pointer(code: Code, where: Any, dtype: str) -> Pointer:
-    element = F32 if dtype == "float32" else F64
+    element = F32 if np.dtype(dtype) == np.float32 else F64
     return Pointer(code, code.builder.inttoptr(where.llvm, element.as_pointer()), element)
 
 
@@ -57,10 +57,12 @@ def gather(
 @routine
 def place(
     code: Code, gathered: Reals, stride: Int, starts: Ints, head_ends: Ints, keys: Ints, index: Ints, depth: Int,
-    panel: Reals, *, sparse: bool,
+    panel: Reals, gathered_terms: Reals, terms: Reals, *, sparse: bool,
 ) -> None:  # fmt: skip
     """Write one panel: the transpose of the gathered rows."""
     width = TILE_VECTORS * code.lanes
+    for j in range(0, width, code.lanes):
+        terms.store(j, gathered_terms.load(j))
     if sparse:
         for offset in code.range(0, depth * width, code.lanes):
             panel.store(offset, 0)
@@ -155,6 +157,33 @@ def sparse_product(
             )
             for v, total in zip(offsets, sums, strict=True):
                 tile.store(r * pitch + j + v, factor * total + (row_term + column_terms.load(j + v)))
+
+
+@routine
+def index_tails(
+    code: Code, starts: Ints, head_ends: Ints, keys: Ints, index: Ints, count: Int, chunk: Int, buckets: Ints,
+    table_size: Int, postings: Ints,
+) -> Any:  # fmt: skip
+    """Fills a hash table of postings for each chunk of columns, unless table_size is 0. Returns their number."""
+    for slot in code.range(0, (count + chunk - 1) // chunk * table_size):
+        buckets[slot] = -1
+    link = Variable(code.integer(0))
+    for j in code.range(0, count):
+        for entry in code.range(head_ends[index[j]], starts[index[j] + 1]):
+            with code.when(table_size > 0):
+                posting, slot = (
+                    postings + link.value * POSTING_FIELDS,
+                    j // chunk * table_size + (keys[entry] & table_size - 1),
+                )
+                posting[KEY], posting[COLUMN], posting[POSITION], posting[NEXT] = (
+                    keys[entry],
+                    j % chunk,
+                    entry,
+                    buckets[slot],
+                )
+                buckets[slot] = link.value
+            link.value = link.value + 1
+    return link.value
 
 
 @routine

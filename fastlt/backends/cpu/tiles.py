@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastlt.backends.cpu import grid, tile_epilogues, tile_products
-from fastlt.backends.cpu.compiling import as_input
 from fastlt.backends.cpu.grid import Grid
 from fastlt.backends.cpu.microkernel import TILE_ROWS, TILE_VECTORS
 from fastlt.backends.cpu.rows import Encoded, Layout
@@ -36,12 +35,13 @@ class Tiles(NamedTuple):
     scale: float = 0.0
     shift: float = 0.0
     factor: float = 0.0
-    centre: np.ndarray = as_input(np.empty(0))
+    centre: int = 0  # the address of the layout's
     # Addresses of routines; 0 where the layout has no use for one.
     gather_rows: int = 0
     gather_columns: int = 0
     place: int = 0
     product: int = 0
+    index_tails: int = 0
     add_tails: int = 0
     repair: int = 0
     store: int = 0
@@ -72,10 +72,11 @@ def _float_products(layout: Layout, precision: Any, sources: tuple[str, str], sl
     tails = sparse and layout.depth < layout.features
     return {
         "factor": float(-2 * kernel.scale if expanded else kernel.scale),
-        "centre": layout.centre,
+        "centre": layout.centre.ctypes.data,
         "gather_rows": gathers[0],
         "gather_columns": gathers[1],
         "product": product,
+        "index_tails": tile_products.index_tails(np.float64) if tails else 0,
         "add_tails": tile_products.add_tails(precision, measure=kernel.measure, sources=sources) if tails else 0,
         "repair": tile_products.repair(precision, name=kernel.name, sparse=sparse, sources=sources) if expanded else 0,
     }
@@ -133,6 +134,6 @@ def plan_look_ups(gram: np.ndarray, precision: Any) -> Tiles:
     return Tiles(
         np.dtype(precision).itemsize,
         len(gram),
-        look_up_block=tile_products.look_up_block(precision, source=gram.dtype.name),
-        look_up_products=tile_products.look_up_products(np.float64, source=gram.dtype.name),
+        look_up_block=tile_products.look_up_block(precision, source=gram.dtype.char),
+        look_up_products=tile_products.look_up_products(np.float64, source=gram.dtype.char),
     )
