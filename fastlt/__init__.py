@@ -13,6 +13,7 @@ _HOMES = {
     "GibbsRisk": "fastlt.certificates.gibbs",
     "Holdout": "fastlt.certificates.holdout",
     "KernelOperator": "fastlt.kernels",
+    "KernelRidge": "fastlt.estimators.kernel_ridge",
     "MLPClassifier": "fastlt.estimators.mlp",
     "MLPRegressor": "fastlt.estimators.mlp",
     "MajorityVote": "fastlt.estimators.vote",

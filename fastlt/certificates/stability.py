@@ -55,6 +55,8 @@ class Stability(Method):
         if is_regressor(final):
             if not is_a(final, "KernelRidge") or not (isinstance(final.alpha, Real) and float(final.alpha) > 0):
                 return "among regressors it needs a KernelRidge with one positive alpha that is not frozen"
+            if getattr(final, "n_centers", None) is not None:
+                return "it is about exact kernel ridge regression, which n_centers only approximates"
             if self.y_max is None:
                 return "ridge regression needs Stability(y_max=...), a limit on |y| for every y that can occur"
             return kernel_objection(final) or radius_objection(final, self.radius)
