@@ -338,10 +338,12 @@ class NuSVC(_KernelClassifier):
             finer = np.minimum(tol, np.maximum(self.tol * _unit(found), 1e-3 * tol))
             again = self._solve(X, problems._replace(start=found.beta), finer, None)
             found = again._replace(steps=found.steps + again.steps)
-        unit = np.maximum(_unit(found), np.maximum(found.violation, 1e-9 * tol))
+        violation = np.maximum(found.violation, 1e-9 * tol)  # an exact optimum still warns if it has no margin
+        unit = np.maximum(_unit(found), violation)
         beta, norm_squared = found.beta / unit.repeat(problems.sizes), found.norm_squared / unit**2
         rescaled = found._replace(
             beta=beta,
+            violation=violation,
             offsets=(found.offsets.mean(axis=1) / unit)[:, None],
             objective=problems.sums(abs(beta)) - norm_squared / 2,
             gap=found.gap / unit**2,

@@ -202,15 +202,22 @@ def _summarise(run: _Run, ascent: Ascent) -> DualSolution:
 
 
 def solve_dual(
-    backend: Backend, kernel: Kernel | None, X: Matrix, problems: DualProblems, options: Options
-) -> DualSolution:
-    """Solve a batch of problems. Without a kernel, X is the Gram matrix. The caller checks `violation`."""
+    backend: Backend, kernel: Kernel | None, X: Matrix, problems: DualProblems, options: Options,
+    gradient: np.ndarray | None = None,
+) -> DualSolution:  # fmt: skip
+    """Solve a batch of problems. Without a kernel, X is the Gram matrix. The caller checks `violation`.
+
+    `gradient` is the one at `problems.start`, if it is known.
+    """
     largest = _largest_kernel_value(kernel, X)
     if not math.isfinite(largest):
         raise KernelOverflowError
 
     def solve(precision: Any) -> DualSolution:
-        with backend.dual_state(kernel, X, problems, precision, options.scratch_bytes) as state:
+        opening = problems if gradient is None else problems._replace(start=np.zeros_like(problems.start))
+        with backend.dual_state(kernel, X, opening, precision, options.scratch_bytes) as state:
+            if gradient is not None:
+                state.move_to(problems.start, gradient)
             run = _Run(state, problems, options, precision, largest)
             return _summarise(run, run.audit(run.converge()))
 
