@@ -31,7 +31,9 @@ _HOMES = {
     "StochasticMLPClassifier": "fastlt.estimators.stochastic_mlp",
     "gram": "fastlt.kernels",
     "kernel_matmul": "fastlt.kernels",
+    "load": "fastlt.io",
     "nn": "fastlt.nn",
+    "save": "fastlt.io",
 }
 __all__ = sorted(_HOMES)
 
