@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 from scipy.special import expit, softmax
@@ -38,6 +38,9 @@ def test_gradients_match_finite_differences(activation, loss):
     dtype=st.sampled_from([np.float32, np.float64]),
     form=st.sampled_from([np.asarray, np.asfortranarray, sparse.csr_array]),
 )
+@example([1100, 1], 803, np.float32, np.asarray)  # panels of one or two columns have products of their own
+@example([37, 65, 2], 401, np.float32, np.asarray)
+@example([65, 33, 1], 35, np.float64, sparse.csr_array)
 def test_passes_are_right_at_any_shape(sizes, n, dtype, form):
     rng = np.random.default_rng([n, *sizes])
     coefs, intercepts = plain.random_network(rng, sizes, dtype)

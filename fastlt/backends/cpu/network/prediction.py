@@ -67,7 +67,7 @@ def _predict_block(task: int, plan: Any, layers: np.ndarray, parameter: float) -
             out = here + column * size
             multiply(plan, layer, column // plan.panel, out, plan.pitch, rows, source)
             if index < len(layers) - 1:
-                call(plan.activate, out, plan.pitch, rows, min(plan.panel, layer.fan_out - column), parameter)
+                call(plan.activate, out, out, plan.pitch, rows, min(plan.panel, layer.fan_out - column), parameter)
         source, here, there = (here, plan.pitch, 0), there, here
     outputs = layers[len(layers) - 1].fan_out
     call(plan.transpose, here, plan.block, there, plan.pitch, rows, outputs)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastlt.backends.cpu.microkernel import TILE_ROWS, TILE_VECTORS, accumulate
+from fastlt.backends.cpu.network.narrow import is_narrow, narrow_gradient, narrow_product
 from fastlt.backends.cpu.routines import Code, Int, Int32s, Ints, Pointer, Reals, Variable, routine
 
 
@@ -77,8 +78,11 @@ def dense_product(
             [_load_row(start, vectors)] * height,
         )
 
-    for top, height, vectors in _tiles(code, rows, columns, ragged):
-        _store_tile(out + top * out_pitch, out_pitch, tile(top, height, vectors))
+    with code.when(narrow := is_narrow(code, columns, depth)):
+        narrow_product(out, out_pitch, rows, columns, start, right, right_pitch, left, left_pitch, depth)
+    with code.when(~narrow):
+        for top, height, vectors in _tiles(code, rows, columns, ragged):
+            _store_tile(out + top * out_pitch, out_pitch, tile(top, height, vectors))
 
 
 @routine
@@ -122,8 +126,11 @@ def gradient_product(
             [_load_row(start + (top + r) * start_pitch, vectors) for r in range(height)],
         )
 
-    for top, height, vectors in _tiles(code, rows, columns, False):
-        _store_tile(out + top * out_pitch, out_pitch, tile(top, height, vectors))
+    with code.when(narrow := is_narrow(code, columns, depth)):
+        narrow_gradient(out, out_pitch, rows, columns, start, start_pitch, right, right_pitch, left, left_pitch, depth)
+    with code.when(~narrow):
+        for top, height, vectors in _tiles(code, rows, columns, False):
+            _store_tile(out + top * out_pitch, out_pitch, tile(top, height, vectors))
 
 
 @routine

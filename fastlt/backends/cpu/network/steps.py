@@ -95,7 +95,7 @@ def _forward(task: int, plan: Any, layer: Any, rows: int, visit: int) -> None:
         source = (layer.inputs + top * layer.input_pitch * plan.itemsize, layer.input_pitch, 0)
     multiply(plan, layer, panel, layer.outputs + place, layer.pitch, count, source)
     if layer.is_hidden:
-        call(plan.activate, layer.outputs + place, layer.slopes + place, layer.pitch, count,
+        call(plan.activate, layer.outputs + place, layer.outputs + place, layer.slopes + place, layer.pitch, count,
              min(plan.panel, layer.fan_out - column), plan.settings, layer.index, visit + top, column)  # fmt: skip
 
 

@@ -37,19 +37,24 @@ def read_optimiser(settings: Doubles, name: str) -> Optimiser:
     return Optimiser(name, *(settings.code.full(settings[OPTIMISER + field]) for field in range(4)))
 
 
+# The two activations work in place, yet take the address twice. If LLVM knows that they are one, it turns a ReLU into a
+# masked store, which is six times slower on AMD's processors before AVX-512.
+
+
 @routine
 def activate_block(
-    code: Code, values: Reals, pitch: Int, rows: Int, columns: Int, parameter: Real, *, name: str
+    code: Code, values: Reals, scores: Reals, pitch: Int, rows: Int, columns: Int, parameter: Real, *, name: str
 ) -> None:
     for row, column in cells(code, rows, columns):
         place = row * pitch + column
-        values.store(place, activate(name, parameter, values.load(place))[0])
+        values.store(place, activate(name, parameter, scores.load(place))[0])
 
 
 @routine
 def activate_for_training(
     code: Code,
     values: Reals,
+    scores: Reals,
     slopes: Reals,
     pitch: Int,
     rows: Int,
@@ -67,7 +72,7 @@ def activate_for_training(
     seed, threshold = read_word(settings, SEED), read_word(settings, DROP_THRESHOLD)
     for row, column in cells(code, rows, columns):
         place = row * pitch + column
-        value, slope = activate(name, parameter, values.load(place))
+        value, slope = activate(name, parameter, scores.load(place))
         if dropout:
             units = code.lane_numbers().cast(I32) + (first_unit + column)
             factor = dropout_factor(seed, layer.cast(I32), (first_visit + row).cast(I32), units, threshold, boost)
