@@ -9,6 +9,16 @@ from pathlib import Path
 from typing import BinaryIO
 
 
+def _draft_name(target: Path, tag: str) -> str:
+    return f".{target.name[:48]}.{tag}.tmp"  # cut to stay within the file system's limit of 255 bytes
+
+
+def remove_drafts(target: Path) -> None:
+    """What `atomic_write` left behind in a process that was killed."""
+    for draft in target.parent.glob(_draft_name(target, "[0-9a-f]" * 12)):
+        draft.unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yield a binary file that replaces `path` when the block ends, and is removed if the block raises.
@@ -24,8 +34,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise PermissionError(f"cannot write {os.fspath(path)!r}: the file is read-only")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {os.fspath(path)!r}: its folder does not exist")
-    # The name is cut so that it stays within the file system's limit of 255 bytes.
-    draft = target.with_name(f".{target.name[:48]}.{secrets.token_hex(6)}.tmp")
+    draft = target.with_name(_draft_name(target, secrets.token_hex(6)))
     try:
         with draft.open("xb") as file:
             if replaces:

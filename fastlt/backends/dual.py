@@ -75,6 +75,12 @@ class DualState(Protocol):
     def restore(self) -> bool:
         """Bring back variables that were set aside, with their gradients up to date. False once there are none."""
 
+    def snapshot(self) -> dict[str, np.ndarray]:
+        """Copies of all that later rounds depend on, with every variable's value under "beta". It changes nothing."""
+
+    def resume(self, snapshot: dict[str, np.ndarray]) -> None:
+        """Make a new state go on as the one that gave the snapshot did."""
+
     # The rest is called only while nothing is set aside.
 
     def refresh(self, ascent: Ascent, depth: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import _num_samples, check_is_fitted
@@ -19,10 +19,12 @@ from fastlt.backends.cpu.survey import variance
 from fastlt.backends.dual import DualProblems
 from fastlt.backends.interface import Expansion, Groups, KernelOverflowError, Matrix
 from fastlt.backends.placement import device_for_prediction, is_on_gpu
+from fastlt.estimators.checkpointing import CHECKPOINT_CONSTRAINTS, Checkpointed
 from fastlt.estimators.conventions import BACKEND_CONSTRAINTS, as_public_sparse, checked_rows, checked_sample
 from fastlt.formulas.kernels import KERNEL_NAMES, Kernel
 from fastlt.inputs import as_matrix, make_kernel
 from fastlt.solvers.dual import DualSolution, Options, solve_dual
+from fastlt.solvers.dual_records import solution_fields, solution_record
 from fastlt.solvers.one_vs_one import pair_weights
 
 POSITIVE = Interval(Real, 0, None, closed="neither")
@@ -81,7 +83,7 @@ class Evaluator:
         return self._expansions[key]
 
 
-class KernelMachine(BaseEstimator):
+class KernelMachine(Checkpointed, BaseEstimator):
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         "kernel": [StrOptions({*KERNEL_NAMES, "precomputed"}), callable],
         "degree": [Interval(Integral, 0, None, closed="left")],
@@ -93,6 +95,7 @@ class KernelMachine(BaseEstimator):
         "verbose": ["verbose"],
         "max_iter": [Interval(Integral, -1, None, closed="left")],
         **BACKEND_CONSTRAINTS,
+        **CHECKPOINT_CONSTRAINTS,
     }
 
     def __sklearn_tags__(self) -> Any:
@@ -153,8 +156,14 @@ class KernelMachine(BaseEstimator):
         self, X: Matrix, problems: DualProblems, tol: Any, report: Callable[[float], None] | None
     ) -> DualSolution:
         max_steps = None if self.max_iter == -1 else self.max_iter
-        options = Options(tol, max_steps, self.shrinking, 1e6 * self.cache_size, report)
-        return solve_dual(select_backend(self.device, self.n_jobs, X), self._kernel, X, problems, options)
+        stage = self._checkpoint.stage(problems.bounds, problems.rows, tol)
+        if "support" in stage.found:
+            return DualSolution(**solution_fields(stage.found, problems))
+        options = Options(tol, max_steps, self.shrinking, 1e6 * self.cache_size, report, stage)
+        found = solve_dual(select_backend(self.device, self.n_jobs, X), self._kernel, X, problems, options)
+        if is_classifier(self):  # the others end with their one solve
+            stage.keep(lambda: solution_record(found))
+        return found
 
     def _record_optimum(self, objective: np.ndarray, gap: np.ndarray, norm_squared: np.ndarray) -> None:
         self.dual_objective_, self.duality_gap_ = objective, gap

@@ -1,5 +1,6 @@
 """Kernel ridge regression."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -20,6 +21,7 @@ from fastlt.backends import select_backend
 from fastlt.backends.cpu.team import thread_count
 from fastlt.backends.interface import KernelOverflowError, Matrix
 from fastlt.backends.placement import answers_in_kind
+from fastlt.estimators.checkpointing import CHECKPOINT_CONSTRAINTS, Checkpointed
 from fastlt.estimators.conventions import (
     BACKEND_CONSTRAINTS,
     ScoresOnHost,
@@ -34,6 +36,7 @@ from fastlt.estimators.kernel_machine import POSITIVE, Evaluator
 from fastlt.formulas.kernels import KERNEL_NAMES
 from fastlt.inputs import make_kernel
 from fastlt.limits import require_memory
+from fastlt.solvers.checkpoints import Checkpoint
 from fastlt.solvers.conjugate_gradients import Solution
 from fastlt.solvers.ridge.direct import direct_bytes, solve_directly
 from fastlt.solvers.ridge.gram import Blocks, Gram, Report, runs, stretch
@@ -129,7 +132,7 @@ class RidgeBase(ScoresOnHost, MultiOutputMixin, RegressorMixin, BaseEstimator):
             yield report or (lambda share: None)
 
 
-class KernelRidge(RidgeBase):
+class KernelRidge(Checkpointed, RidgeBase):
     """Kernel ridge regression: a drop-in for `sklearn.kernel_ridge.KernelRidge` that needs no n x n matrix.
 
     Parameters
@@ -153,6 +156,10 @@ class KernelRidge(RidgeBase):
     device : {"cpu", "cuda"} or None
     n_jobs : int or None
         Threads; None is every core allowed.
+    checkpoint : path or None
+        A folder in which the fit saves its progress. The same fit resumes from there, and removes its file at the end.
+    checkpoint_every : float
+        Seconds between saves.
 
     Attributes
     ----------
@@ -160,11 +167,14 @@ class KernelRidge(RidgeBase):
     solver_ : {"direct", "cg", "nystrom"}
     n_iter_ : int
         The most iterations that any alpha took; 1 for a direct solve.
+    resumed_ : bool
+        With `checkpoint`: whether the fit found saved progress.
     device_ : str
     """
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **RidgeBase._parameter_constraints,
+        **CHECKPOINT_CONSTRAINTS,
         "alpha": [_NOT_NEGATIVE, "array-like"],
         "gamma": [_NOT_NEGATIVE, None],
         "n_centers": [Interval(Integral, 1, None, closed="left"), None],
@@ -192,6 +202,8 @@ class KernelRidge(RidgeBase):
         verbose: int = False,
         device: str | None = None,
         n_jobs: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: float = 60.0,
     ) -> None:
         store_parameters(locals())
 
@@ -206,7 +218,7 @@ class KernelRidge(RidgeBase):
         approximate = self.n_centers is not None and self.n_centers < np.count_nonzero(weights)
         tol = self.tol or (1e-4 if approximate or X.dtype == np.float32 else 1e-6)
 
-        with self._working() as report:
+        with self._checkpointing(X, Y, weights), self._working() as report:
             solve: Callable[..., Solution] = partial(self._solve_exactly, X, gram, np.sqrt(weights))
             if approximate:
                 nystrom = self._nystrom(gram, weights, stretch(report, 0, 0.3))
@@ -214,7 +226,7 @@ class KernelRidge(RidgeBase):
             coefficients, distinct, found = np.empty((X.shape[0], len(alphas))), np.unique(alphas), []
             for turn, alpha in enumerate(distinct):
                 part = stretch(report, turn / len(distinct), (turn + 1) / len(distinct))
-                found.append(solve(float(alpha), Y[:, alphas == alpha], tol, self.max_iter, part))
+                found.append(solve(float(alpha), Y[:, alphas == alpha], tol, self.max_iter, part, self._checkpoint))
                 coefficients[:, alphas == alpha] = found[-1].values
         if not np.isfinite(coefficients).all():
             raise ValueError("The coefficients are not finite. Scale y or sample_weight down, or raise alpha")
@@ -240,11 +252,11 @@ class KernelRidge(RidgeBase):
         self._require_budget(nystrom_bytes(self.n_centers), f"n_centers={self.n_centers}", "Fewer centres need less.")
         centres = check_random_state(self.random_state).choice(np.flatnonzero(weights), self.n_centers, replace=False)
         self.solver_ = "nystrom"
-        return Nystrom(gram, np.sort(centres), weights, report)
+        return Nystrom(gram, self._checkpoint.first_draw(np.sort(centres)), weights, report)
 
     def _solve_exactly(
         self, X: Matrix, gram: Gram | None, roots: np.ndarray, alpha: float, Y: np.ndarray, tol: float, max_iter: int,
-        report: Report,
+        report: Report, checkpoint: Checkpoint,
     ) -> Solution:  # fmt: skip
         n, budget, B = len(roots), 1e6 * self.cache_size, roots[:, None] * Y
         advice = "Conjugate gradients need little memory, but alpha > 0 and a built-in, positive semi-definite kernel."
@@ -252,7 +264,7 @@ class KernelRidge(RidgeBase):
             may_factorise = self.solver == "auto" and direct_bytes(n) <= budget
             worth = _iterations_worth_a_factorisation(gram, Y.shape[1]) if may_factorise else max_iter
             if not may_factorise or worth >= _USUAL_ITERATIONS:
-                found = solve_iteratively(gram, roots, alpha, B, tol, min(worth, max_iter), budget, report)
+                found = solve_iteratively(gram, roots, alpha, B, tol, min(worth, max_iter), budget, report, checkpoint)
                 if found.residual <= tol or not may_factorise or found.iterations == max_iter:
                     self.solver_ = "cg"
                     return found._replace(values=roots[:, None] * found.values)

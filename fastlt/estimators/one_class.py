@@ -1,5 +1,6 @@
 """Novelty detection with a kernel machine."""
 
+import os
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -37,6 +38,8 @@ class OneClassSVM(OutlierMixin, SingleMachine):
         max_iter: int = -1,
         device: str | None = None,
         n_jobs: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: float = 60.0,
     ) -> None:
         store_parameters(locals())
 

@@ -25,7 +25,7 @@ class SingleMachine(KernelMachine):
             raise ValueError("sample_weight must contain at least one non-zero number")
         merged = Merged(find_originals(None if self._kernel is None else X, y, self.n_jobs), limits)
         problems, tol = self._formulate(np.flatnonzero(merged.limits > 0), y, merged.limits)
-        with progress_bar(self.verbose, type(self).__name__) as report:
+        with self._checkpointing(X, y, limits), progress_bar(self.verbose, type(self).__name__) as report:
             found = self._solve(X, problems, tol, report)
         by_row = np.bincount(problems.rows, found.beta, len(y))
         support = np.flatnonzero(by_row != 0)

@@ -1,5 +1,6 @@
 """Kernel support vector classifiers."""
 
+import os
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -87,7 +88,7 @@ class _KernelClassifier(ScoresOnHost, ClassifierMixin, KernelMachine):
         limits = self._limits(weighted, labels)
         originals = find_originals(None if self._kernel is None else X, labels, self.n_jobs)
 
-        with progress_bar(self.verbose, type(self).__name__) as report:
+        with self._checkpointing(X, labels, weights, limits), progress_bar(self.verbose, type(self).__name__) as report:
             share = 1 / _CALIBRATION_FOLDS if self.probability else 1.0
             model = self._train(X, labels, Merged(originals, limits), _stretch_of(report, 0, share))
             self.probA_, self.probB_, fits = np.empty(0), np.empty(0), [model.machines]
@@ -128,9 +129,8 @@ class _KernelClassifier(ScoresOnHost, ClassifierMixin, KernelMachine):
     ) -> list[Machines]:
         """Fit each pair's sigmoid to decision values from stratified cross-validation."""
         classes, (first, second) = len(self.classes_), class_pairs(len(self.classes_))
-        members = class_members(
-            labels, check_random_state(self.random_state).permutation(np.flatnonzero(limits)), classes
-        )
+        shuffled = check_random_state(self.random_state).permutation(np.flatnonzero(limits))
+        members = class_members(labels, self._checkpoint.first_draw(shuffled), classes)
         dealt, scores, fits = np.concatenate(members), np.empty((len(labels), classes - 1)), []
         own_pairs = np.zeros((2, 1), int) if classes == 2 else coefficient_groups(np.zeros(classes, int)).targets  # type: ignore[union-attr]
         for fold in range(min(_CALIBRATION_FOLDS, len(dealt))):
@@ -229,11 +229,17 @@ class SVC(_KernelClassifier):
     device : {"cpu", "cuda"} or None
     n_jobs : int or None
         Threads; None is every core allowed. The model does not depend on it.
+    checkpoint : path or None
+        A folder in which the fit saves its progress. The same fit resumes from there, and removes its file at the end.
+    checkpoint_every : float
+        Seconds between saves.
 
     Attributes
     ----------
     dual_objective_, duality_gap_, margin_ : ndarray of shape (pairs of classes,)
         sum(alpha) - |w|^2 / 2; the primal objective minus that; and 1 / |w|.
+    resumed_ : bool
+        With `checkpoint`: whether the fit found saved progress.
     device_ : str
         The back end that ran the fit.
     """
@@ -266,6 +272,8 @@ class SVC(_KernelClassifier):
         intercept_scaling: float = 1.0,
         device: str | None = None,
         n_jobs: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: float = 60.0,
     ) -> None:
         store_parameters(locals())
 
@@ -314,6 +322,8 @@ class NuSVC(_KernelClassifier):
         random_state: Any = None,
         device: str | None = None,
         n_jobs: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: float = 60.0,
     ) -> None:
         store_parameters(locals())
 

@@ -1,5 +1,6 @@
 """Kernel support vector regressors."""
 
+import os
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -57,6 +58,8 @@ class SVR(_KernelRegressor):
         intercept_scaling: float = 1.0,
         device: str | None = None,
         n_jobs: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: float = 60.0,
     ) -> None:
         store_parameters(locals())
 
@@ -88,6 +91,8 @@ class NuSVR(_KernelRegressor):
         max_iter: int = -1,
         device: str | None = None,
         n_jobs: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: float = 60.0,
     ) -> None:
         store_parameters(locals())
 

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastlt.backends.interface import KernelOverflowError
+from fastlt.solvers.checkpoints import NO_CHECKPOINT, Checkpoint
 
 Product = Callable[[np.ndarray, Any], np.ndarray]  # (V, precision) -> A @ V
 
 _CHECK_AFTER_FALL = 300.0
 _CHECK_AFTER_STEPS = 60
 _FLOAT32_ERROR = 1e-3  # of the first step, as a share of the right-hand side
+_RECORDED = ("X", "residual", "direction", "energy", "checked", "checked_at", "iteration", "rough")
 
 
 class Solution(NamedTuple):
@@ -48,6 +50,7 @@ def conjugate_gradients(
     max_iter: int,
     report: Callable[[float], None],
     try_float32: bool,
+    checkpoint: Checkpoint = NO_CHECKPOINT,
 ) -> Solution:
     """Solve A x = b for each column b of B, where A is positive definite, until |b - A x| <= tol |b|.
 
@@ -57,7 +60,16 @@ def conjugate_gradients(
     B = B / np.where(sizes > 0, sizes, 1)
     X, residual, direction, energy = np.zeros_like(B), B.copy(), np.zeros_like(B), np.zeros(len(sizes))
     checked, checked_at, iteration, rough = _largest_norm(B), 0, 0, False
-    while checked > tol and iteration < max_iter:
+    stage = checkpoint.stage(B, tol, max_iter)
+    if stage.found:
+        X, residual, direction, energy = (stage.found[name] for name in _RECORDED[:4])
+        checked, checked_at, iteration, rough = (stage.found[name].item() for name in _RECORDED[4:])
+
+    def record() -> dict[str, Any]:
+        state = X.copy(), residual.copy(), direction, energy, checked, checked_at, iteration, rough
+        return dict(zip(_RECORDED, state, strict=True))
+
+    while checked > tol and iteration < max_iter and not stage.found.get("ended"):
         preconditioned = precondition(residual)
         previous, energy = energy, _dots(residual, preconditioned)
         direction = preconditioned + _ratio(energy, previous) * direction
@@ -78,4 +90,6 @@ def conjugate_gradients(
                 if not rough and checked > before / 2:
                     break
                 rough, energy = False, np.zeros(len(sizes))
+        stage.offer(record)
+    stage.keep(lambda: {**record(), "ended": True})
     return Solution(X * sizes, iteration, checked)

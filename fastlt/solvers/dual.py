@@ -14,6 +14,8 @@ from fastlt.backends.conditioning import fits_float32, sample_rows
 from fastlt.backends.dual import GROUPS, Ascent, DualProblems, DualState
 from fastlt.backends.interface import Backend, KernelOverflowError, Matrix
 from fastlt.formulas.kernels import DOT, Kernel, profile
+from fastlt.solvers.checkpoints import Stage
+from fastlt.solvers.dual_records import Resumption
 
 _AIM = 0.9  # of the tolerance; the rest is left for rounding errors
 _FLOAT32_REFINEMENTS = 2
@@ -38,6 +40,7 @@ class Options(NamedTuple):
     shrinking: bool = True
     scratch_bytes: float = 200e6
     report: Callable[[float], None] | None = None  # is told the share of the work that seems done
+    stage: Stage = Stage()  # of a checkpoint
 
 
 class DualSolution(NamedTuple):
@@ -97,10 +100,15 @@ class _Run:
         self.hard_margin = bool(np.isinf(problems.high[0] - problems.low[0]))
         self._first_violation: np.ndarray | None = None
 
-    def converge(self) -> Ascent:
+    def converge(self, resumption: Resumption | None = None) -> Ascent:
         """Ascend until every problem, with all of its variables, has reached its target or its cap."""
         calls = 0
+        if resumption:
+            resumption.resume(self.state)
+            self.steps, calls = resumption.steps, resumption.calls
         while True:
+            if resumption and calls:
+                resumption.offer(self.state, self.steps, calls)
             ascent = self.state.ascend(self.target, self.cap - self.steps)
             self.steps += ascent.steps
             calls += 1
@@ -215,11 +223,12 @@ def solve_dual(
 
     def solve(precision: Any) -> DualSolution:
         opening = problems if gradient is None else problems._replace(start=np.zeros_like(problems.start))
-        with backend.dual_state(kernel, X, opening, precision, options.scratch_bytes) as state:
-            if gradient is not None:
+        resumption = Resumption(options.stage, opening, backend.name, precision)
+        with backend.dual_state(kernel, X, resumption.problems, precision, options.scratch_bytes) as state:
+            if gradient is not None and not options.stage.found:
                 state.move_to(problems.start, gradient)
             run = _Run(state, problems, options, precision, largest)
-            return _summarise(run, run.audit(run.converge()))
+            return _summarise(run, run.audit(run.converge(resumption)))
 
     widest = float(np.median(sample_rows(problems.high) - sample_rows(problems.low)))
     rounding = 16 * _EPS32 * max(largest * widest, 1e-3 * abs(problems.linear).max())

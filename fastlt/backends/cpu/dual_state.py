@@ -61,6 +61,22 @@ class CpuDualState:
     def point(self) -> tuple[np.ndarray, np.ndarray]:
         return self._active.beta.copy(), self._active.gradient.copy()
 
+    def snapshot(self) -> dict[str, np.ndarray]:
+        snapshot, beta = {"slack": self._slack, "newcomers": self._newcomers}, self._active.beta
+        snapshot |= {"active_beta": beta, "active_gradient": self._active.gradient}
+        for level, (larger, kept) in reversed(list(enumerate(self._set_aside))):
+            snapshot |= {f"beta{level}": larger.beta, f"gradient{level}": larger.gradient, f"kept{level}": kept}
+            smaller, beta = beta, larger.beta.copy()
+            beta[kept] = smaller
+        return {name: array.copy() for name, array in (snapshot | {"beta": beta}).items()}
+
+    def resume(self, snapshot: dict[str, np.ndarray]) -> None:
+        while f"kept{(level := len(self._set_aside))}" in snapshot:
+            self._active.beta[:], self._active.gradient[:] = snapshot[f"beta{level}"], snapshot[f"gradient{level}"]
+            self._keep_only(snapshot[f"kept{level}"])
+        self._active.beta[:], self._active.gradient[:] = snapshot["active_beta"], snapshot["active_gradient"]
+        self._slack[:], self._newcomers[:] = snapshot["slack"], snapshot["newcomers"]
+
     def promote(self) -> None:
         self._precision, self._source = np.float64, self._source_in(np.float64)
 
@@ -103,8 +119,12 @@ class CpuDualState:
             return
         kept = self._near_extremes(ascent.bottom, ascent.top)  # those that some pair step could move
         if len(kept) <= _SHRINK_TO * len(active.rows):
-            self._set_aside.append((active, kept))
-            self._play(Variables(np.searchsorted(kept, active.bounds), *(array[kept] for array in active[1:])))
+            self._keep_only(kept)
+
+    def _keep_only(self, kept: np.ndarray) -> None:
+        active = self._active
+        self._set_aside.append((active, kept))
+        self._play(Variables(np.searchsorted(kept, active.bounds), *(array[kept] for array in active[1:])))
 
     def restore(self) -> bool:
         if not self._set_aside:

@@ -162,6 +162,13 @@ class CudaDualState:
     def point(self) -> tuple[np.ndarray, np.ndarray]:
         return self._variables.beta.get(), self._variables.gradient.get()
 
+    def snapshot(self) -> dict[str, np.ndarray]:
+        """The working sets are left out, so a resumed solve takes another path to the same optimum."""
+        return dict(zip(("beta", "gradient"), self.point(), strict=True))
+
+    def resume(self, snapshot: dict[str, np.ndarray]) -> None:
+        self.move_to(snapshot["beta"], snapshot["gradient"])
+
     def promote(self) -> None:
         self._plan(np.float64)
 

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.linalg import blas, eigh, lapack
 
 from fastlt.formulas.kernels import Kernel
+from fastlt.solvers.checkpoints import NO_CHECKPOINT, Checkpoint
 from fastlt.solvers.conjugate_gradients import Solution, conjugate_gradients
 from fastlt.solvers.ridge.gram import Gram, Landmarks, Report, add_outer, runs, shifted_cholesky, solve_lower, stretch
 
@@ -114,7 +115,15 @@ class _Preconditioner:
 
 
 def solve_iteratively(
-    gram: Gram, roots: np.ndarray, alpha: float, B: np.ndarray, tol: float, max_iter: int, budget: float, report: Report
+    gram: Gram,
+    roots: np.ndarray,
+    alpha: float,
+    B: np.ndarray,
+    tol: float,
+    max_iter: int,
+    budget: float,
+    report: Report,
+    checkpoint: Checkpoint = NO_CHECKPOINT,
 ) -> Solution:
     """(S K S + alpha I)^-1 B, with matrices of at most `budget` bytes in all."""
 
@@ -122,4 +131,6 @@ def solve_iteratively(
         return roots[:, None] * gram.product(gram.X, gram.X, roots[:, None] * V, precision) + alpha * V
 
     precondition = _Preconditioner(gram, roots, alpha, budget, stretch(report, 0, 0.25))
-    return conjugate_gradients(product, precondition, B, tol, max_iter, stretch(report, 0.25, 1), gram.suits_float32)
+    return conjugate_gradients(
+        product, precondition, B, tol, max_iter, stretch(report, 0.25, 1), gram.suits_float32, checkpoint
+    )

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fastlt.solvers.checkpoints import NO_CHECKPOINT, Checkpoint
 from fastlt.solvers.conjugate_gradients import Solution, conjugate_gradients
 from fastlt.solvers.ridge.gram import Gram, Landmarks, Report, add_outer, runs, shifted_cholesky, solve_lower
 
@@ -51,7 +52,15 @@ class Nystrom:
             self._sampled = add_outer(self._sampled, features)
             report(run[-1] / len(rows))
 
-    def solve(self, alpha: float, Y: np.ndarray, tol: float, max_iter: int, report: Report) -> Solution:
+    def solve(
+        self,
+        alpha: float,
+        Y: np.ndarray,
+        tol: float,
+        max_iter: int,
+        report: Report,
+        checkpoint: Checkpoint = NO_CHECKPOINT,
+    ) -> Solution:
         """Coefficients on `landmarks.Z`. The residual is preconditioned, so it is about the error in fitted values."""
         landmarks = self.landmarks
         factor = shifted_cholesky(self._sampled, max(alpha, 1e-15 * self._sampled.diagonal().max()))
@@ -63,5 +72,7 @@ class Nystrom:
             )
 
         B = solve_lower(factor, landmarks.project(self.weights * Y))
-        found = conjugate_gradients(product, np.copy, B, tol, max_iter, report, landmarks.gram.suits_float32)
+        found = conjugate_gradients(
+            product, np.copy, B, tol, max_iter, report, landmarks.gram.suits_float32, checkpoint
+        )
         return found._replace(values=landmarks.coefficients(solve_lower(factor, found.values, transposed=True)))
