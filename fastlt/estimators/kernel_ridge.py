@@ -238,7 +238,7 @@ class KernelRidge(Checkpointed, RidgeBase):
         if (residual := max(solution.residual for solution in found)) > tol:
             warnings.warn(
                 f"Conjugate gradients ended after {self.n_iter_} iterations (max_iter={self.max_iter}) at a relative "
-                f"residual of {residual:.3g}, above tol={tol:g}. Raise alpha, max_iter or cache_size, or scale the data.",
+                f"residual of {residual:.3g}, above tol={tol:g}. Raise alpha, max_iter or cache_size.",
                 ConvergenceWarning,
                 stacklevel=3,
             )
@@ -284,7 +284,7 @@ class KernelRidge(Checkpointed, RidgeBase):
 
     @answers_in_kind
     def predict(self, X: Any) -> np.ndarray:
-        """Shape (n,) or (n, targets), as y had, in float64. A precomputed X holds kernel values with the training rows."""
+        """Shape (n,) or (n, targets), as y had, in float64. A precomputed X has a column for each training row."""
         check_is_fitted(self)
         X = checked_rows(self, X, reset=False)
         if self._evaluator is not None:

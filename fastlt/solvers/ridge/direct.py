@@ -57,8 +57,8 @@ def solve_directly(blocks: Blocks, roots: np.ndarray, alpha: float, B: np.ndarra
         return lstsq(_weighted(blocks, roots, alpha, 0, n), B, cond=n * np.finfo(float).eps, overwrite_a=True)[0]
     Z = B.copy()
     spans = [
-        (slice(n - panel.shape[1], n - panel.shape[1] + len(panel)), *np.hsplit(panel, [len(panel)]))
-        for panel in panels
+        (slice(first, first + len(panel)), panel[:, : len(panel)], panel[:, len(panel) :])
+        for first, panel in zip(range(0, n, _PANEL), panels, strict=True)
     ]
     for span, corner, below in spans:
         Z[span] = solve_lower(corner, Z[span])
