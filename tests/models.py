@@ -12,6 +12,7 @@ ESTIMATORS = {
     "SVR": fastlt.SVR(),
     "NuSVR": fastlt.NuSVR(),
     "OneClassSVM": fastlt.OneClassSVM(),
+    "KernelRidge": fastlt.KernelRidge(kernel="rbf"),
     "MLPClassifier": fastlt.MLPClassifier(early_stopping=True, **NETWORK),
     "MLPRegressor": fastlt.MLPRegressor(**NETWORK),
     "StochasticMLPClassifier": fastlt.StochasticMLPClassifier(prior="random", **NETWORK),

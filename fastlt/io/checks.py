@@ -86,6 +86,15 @@ def kernel_classifier(model: Any) -> None:
     _require(model._weighted_classes.dtype == bool, "weighted_classes must be boolean")
 
 
+def kernel_ridge(model: Any) -> None:
+    model._validate_params()
+    _floats("X_fit_", model.X_fit_, None, model.n_features_in_)
+    targets = model.dual_coef_.shape[1:2]
+    _floats("dual_coef_", model.dual_coef_, model.X_fit_.shape[0], *targets)
+    if model._evaluator is not None:
+        _expansion_fits(model, targets[0] if targets else 1)
+
+
 def _network(model: Any, coefs: str, intercepts: str, outputs: int) -> list[int]:
     sizes = [model.n_features_in_]
     for coef, intercept in zip(getattr(model, coefs), getattr(model, intercepts), strict=True):

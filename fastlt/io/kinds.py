@@ -153,6 +153,7 @@ _SVM = _fields(
     expansion="_evaluator",
 )
 _SVC = _SVM | _fields("classes_ class_weight_ probA_ probB_", weighted_classes="_weighted_classes")
+_RIDGE = _fields("X_fit_ dual_coef_ solver_ n_iter_ device_", gamma="_gamma", expansion="_evaluator")
 _MLP = _fields(
     "coefs_ intercepts_ n_layers_ n_outputs_ out_activation_ n_iter_ t_ loss_ loss_curve_ best_loss_ "
     "validation_scores_ best_validation_score_ device_",
@@ -180,6 +181,7 @@ _KINDS = [
     _svm("SVR", _SVM, checks.kernel_machine),
     _svm("NuSVR", _SVM, checks.kernel_machine),
     _svm("OneClassSVM", _SVM | _fields("offset_"), checks.kernel_machine),
+    _ours("KernelRidge", _RIDGE, checks.kernel_ridge),
     _ours("MLPClassifier", _MLP | _MLP_LABELS, checks.mlp),
     _ours("MLPRegressor", _MLP, checks.mlp),
     _ours("StochasticMLPClassifier", _STOCHASTIC_MLP, checks.stochastic_mlp),
