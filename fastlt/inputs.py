@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from fastlt.backends.interface import Matrix
-from fastlt.backends.placement import gpu_arrays, is_on_gpu
+from fastlt.backends.placement import gpu_arrays, is_on_gpu, unwrapped
 from fastlt.formulas.kernels import KERNEL_NAMES, Kernel
 
 _FLOATS = (np.float64, np.float32)
@@ -29,7 +29,7 @@ def as_matrix(X: Any, name: str = "X") -> Matrix:
         return gpu_arrays().as_matrix(X, name)
     from sklearn.utils import check_array
 
-    return tidy(check_array(X, accept_sparse="csr", dtype=_FLOATS, order="C", input_name=name), name)
+    return tidy(check_array(unwrapped(X), accept_sparse="csr", dtype=_FLOATS, order="C", input_name=name), name)
 
 
 def tidy(X: Any, name: str = "X") -> Matrix:

@@ -11,7 +11,7 @@ from scipy.sparse.linalg import LinearOperator
 from fastlt.backends import select_backend
 from fastlt.backends.conditioning import fits_float32
 from fastlt.backends.interface import Backend, KernelOverflowError, Matrix
-from fastlt.backends.placement import gpu_arrays, is_on_gpu
+from fastlt.backends.placement import gpu_arrays, is_on_gpu, unwrapped
 from fastlt.formulas.kernels import Kernel
 from fastlt.inputs import as_matrix, make_kernel
 from fastlt.limits import require_memory
@@ -45,13 +45,16 @@ def _narrowed(result: np.ndarray, dtype: Any) -> np.ndarray:
 
 
 def _matmul(backend: Backend, kernel: Kernel, X: Matrix, Z: Matrix, V: Any, on_gpu: bool = False) -> np.ndarray:
-    V = V.toarray() if sparse.issparse(V) else V if is_on_gpu(V) else np.asarray(V)
+    V = V.toarray() if sparse.issparse(V) else V if is_on_gpu(V) else np.asarray(unwrapped(V))
     if V.ndim not in (1, 2) or len(V) != Z.shape[0]:
         raise ValueError(f"V must have one or two dimensions and Z's {Z.shape[0]} rows, but its shape is {V.shape}")
     if is_on_gpu(V):
         columns = gpu_arrays().as_matrix(V, "V", allow_vector=True)
     else:
         columns = as_matrix(V.reshape(len(V), -1), "V")
+
+    if not on_gpu:
+        require_memory(8.0 * X.shape[0] * columns.shape[1], "This product", "Multiply a block of rows at a time.")
 
     def product(precision: Any) -> Any:
         expansion: Any = backend.expansion(kernel, Z, columns, precision)

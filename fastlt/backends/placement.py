@@ -22,9 +22,16 @@ def gpu_arrays() -> Any:
     return import_module("fastlt.backends.cuda.foreign")
 
 
+def unwrapped(values: Any) -> Any:
+    """A CPU tensor of torch as a NumPy view. scikit-learn would widen float32, and fail on one that needs gradients."""
+    if getattr(values, "is_cpu", False) is not True or not hasattr(values, "detach"):
+        return values
+    return (values.double() if str(values.dtype) == "torch.bfloat16" else values).detach().numpy()
+
+
 def to_host(values: Any) -> Any:
-    """Labels, targets or weights as NumPy has them, if they were on a GPU."""
-    return gpu_arrays().to_host(values) if is_on_gpu(values) else values
+    """Labels, targets or weights as NumPy has them, if they were on a GPU or in a tensor."""
+    return gpu_arrays().to_host(values) if is_on_gpu(values) else unwrapped(values)
 
 
 def answers_in_kind(method: Method) -> Method:

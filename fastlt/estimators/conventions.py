@@ -15,7 +15,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_X_y, validate_data
 
 from fastlt.backends.interface import Matrix
-from fastlt.backends.placement import is_on_gpu, to_host
+from fastlt.backends.placement import is_on_gpu, to_host, unwrapped
 from fastlt.inputs import as_matrix, is_clean, tidy
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
@@ -67,7 +67,7 @@ def checked_rows(estimator: Any, X: Any, *, reset: bool) -> Matrix:
             estimator.n_features_in_ = X.shape[1]
         if estimator.n_features_in_ == X.shape[1]:
             return X
-    return tidy(validate_data(estimator, X, reset=reset, **_MATRIX))
+    return tidy(validate_data(estimator, unwrapped(X), reset=reset, **_MATRIX))
 
 
 def checked_sample(
@@ -85,7 +85,7 @@ def checked_sample(
             estimator.n_features_in_ = X.shape[1]
         if estimator.n_features_in_ == X.shape[1]:
             return X, y
-    X, y = validate_data(estimator, X, y, reset=reset, **_MATRIX, **target_options)
+    X, y = validate_data(estimator, unwrapped(X), y, reset=reset, **_MATRIX, **target_options)
     return tidy(X), y
 
 

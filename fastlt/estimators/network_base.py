@@ -19,12 +19,14 @@ from fastlt.backends.placement import device_for_prediction
 from fastlt.estimators.conventions import BACKEND_CONSTRAINTS, checked_rows
 from fastlt.formulas.layers import ACTIVATIONS
 from fastlt.formulas.optimisers import Optimiser
+from fastlt.limits import require_memory
 
 POSITIVE = [Interval(Real, 0, math.inf, closed="neither")]
 NON_NEGATIVE = [Interval(Real, 0, math.inf, closed="left")]
 BELOW_ONE = [Interval(Real, 0, 1, closed="left")]
 COUNT = [Interval(Integral, 1, None, closed="left")]
 STOCHASTIC_SOLVERS = ("sgd", "adam", "adagrad", "rmsprop")
+_LBFGS_COPIES = 40  # of the weights, in float64
 
 
 def layer_sizes(coefs: Sequence[np.ndarray], intercepts: Sequence[np.ndarray]) -> tuple[int, ...]:
@@ -59,6 +61,7 @@ def in_precision(X: Matrix, dtype: Any) -> Matrix:
 
 
 class NetworkEstimator(BaseEstimator):
+    _weight_copies = 6  # held at once by a fit: in the back end and as attributes, each with its optimiser's moments
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         "hidden_layer_sizes": ["array-like", *COUNT],
         "activation": [StrOptions(set(ACTIVATIONS))],
@@ -108,6 +111,9 @@ class NetworkEstimator(BaseEstimator):
 
     def _initial_weights(self, network: Network, random: np.random.RandomState, dtype: Any) -> np.ndarray:
         """Glorot's uniform law, drawn as scikit-learn draws it, so that a seed gives the same start."""
+        copy_bytes = 8 * _LBFGS_COPIES if self.solver == "lbfgs" else self._weight_copies * np.dtype(dtype).itemsize
+        purpose = f"Training a network of sizes {network.sizes}"
+        require_memory(float(network.n_parameters) * copy_bytes, purpose, "Use smaller layers or fewer features.")
         flat = np.empty(network.n_parameters, dtype)
         for coef, intercept in zip(*network.split(flat), strict=True):
             bound = math.sqrt((2.0 if self.activation == "logistic" else 6.0) / sum(coef.shape))

@@ -14,6 +14,8 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, assert_all_finite, column_or_1d, get_tags, indexable
 from sklearn.utils.multiclass import check_classification_targets
 
+from fastlt.backends.placement import to_host, unwrapped
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -26,8 +28,8 @@ class Sample:
     def checked(cls, estimator: Any, X: Any, y: Any) -> "Sample":
         if y is None:
             raise ValueError("this requires y to be passed, but the target y is None")
-        y = column_or_1d(y, warn=True)
-        X, y = indexable(X, y)
+        y = column_or_1d(to_host(y), warn=True)
+        X, y = indexable(unwrapped(X), y)
         if len(y) == 0:
             raise ValueError("X and y have no rows")
         assert_all_finite(y, input_name="y")

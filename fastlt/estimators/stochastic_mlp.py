@@ -78,6 +78,7 @@ class StochasticMLPClassifier(ScoresOnHost, ClassifierMixin, NetworkEstimator):
         The objective in each epoch. It is not a certificate.
     """
 
+    _weight_copies = 16
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **NetworkEstimator._parameter_constraints,
         "objective": [StrOptions(set(OBJECTIVES))],

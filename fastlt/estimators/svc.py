@@ -11,6 +11,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import _num_samples
 
 from fastlt.backends.dual import DualProblems
 from fastlt.backends.interface import Matrix
@@ -162,8 +163,11 @@ class _KernelClassifier(ScoresOnHost, ClassifierMixin, KernelMachine):
     @answers_in_kind
     def decision_function(self, X: Any) -> np.ndarray:
         """Shape (n,) for two classes; else (n, classes), or (n, pairs) if `decision_function_shape` is "ovo"."""
-        blocks = []
+        blocks: list[np.ndarray] = []
         for scores in self._score_blocks(X):
+            if not blocks and self.decision_function_shape == "ovo":  # the blocks, and then their concatenation
+                size = 16.0 * _num_samples(X) * scores.shape[1]
+                require_memory(size, "A score for each row and pair of classes", "Pass fewer rows at a time.")
             if len(self.classes_) == 2:
                 blocks.append(scores[:, 0])
             else:
