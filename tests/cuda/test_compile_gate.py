@@ -118,7 +118,7 @@ def kernels_of(job):
 
 @cache
 def faults_of(kernel, capability):
-    (_, shared_bytes), faults = compiling.compile_for(kernel, capability)
+    (_, _, shared_bytes), faults = compiling.compile_for(kernel, capability)
     function, _ = trace(kernel, capability)
     doubles = len(re.findall(r"= (?:fadd|fsub|fmul|fdiv|fcmp|call) [^%]*\bdouble\b", str(function)))
     if kernel.dtype == "float32" and doubles > FLOAT64_ALLOWED.get(kernel.name.removeprefix("fastlt_"), 0):

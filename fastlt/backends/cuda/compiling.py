@@ -10,6 +10,7 @@ device.launch(scale(np.float32, square=True), blocks, x, x.size, 2.0)
 
 import hashlib
 import inspect
+import marshal
 import os
 import re
 import struct
@@ -35,6 +36,7 @@ _FORMATS = {I32: "i", I64: "q", F32: "f", F64: "d"}  # as `struct` and NumPy spe
 
 class Binary(NamedTuple):
     cubin: bytes
+    entry: bytes  # the kernel's name, as Numba mangles it
     shared_bytes: int
 
 
@@ -136,7 +138,8 @@ def compile_for(source: Kernel, capability: tuple[int, int]) -> tuple[Binary, li
         cubin, report = _assemble(code, capability)
         if not (local_memory := re.findall(_LOCAL_MEMORY, report)):
             break
-    return Binary(cubin, shared_bytes), local_memory
+    (entry,) = re.findall(r"Compiling entry function '(\w+)'", report)
+    return Binary(cubin, entry.encode(), shared_bytes), local_memory
 
 
 @cache
@@ -153,7 +156,7 @@ def _cache_file(source: Kernel, capability: tuple[int, int]) -> Path:
     """In NUMBA_CACHE_DIR, or else in the user's cache folder."""
     from numba.misc.appdirs import user_cache_dir
 
-    tag = hashlib.sha256(repr((source.identity, capability, _source_digest())).encode()).hexdigest()[:32]
+    tag = hashlib.sha256(repr((source.identity, capability, marshal.version, _source_digest())).encode()).hexdigest()[:32]
     return Path(numba.config.CACHE_DIR or user_cache_dir("numba", False), "fastlt-cuda", f"{source.name}.{tag}")
 
 
@@ -163,12 +166,12 @@ def build(source: Kernel, capability: tuple[int, int]) -> Binary:
     with suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            return Binary(stored[36:], int.from_bytes(stored[32:36]))
-    (cubin, shared_bytes), _ = compile_for(source, capability)
-    record = shared_bytes.to_bytes(4) + cubin
+            return Binary(*marshal.loads(stored[32:]))
+    binary, _ = compile_for(source, capability)
+    record = marshal.dumps(tuple(binary))
     with suppress(OSError):  # a folder that cannot be written costs the next process a compilation, and nothing more
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
             file.write(hashlib.sha256(record).digest() + record)
         os.replace(file.name, path)
-    return Binary(cubin, shared_bytes)
+    return binary

@@ -135,9 +135,8 @@ class Device:
 
     def _function(self, kernel: Kernel) -> tuple[Any, int]:
         if kernel not in self._functions:
-            cubin, shared_bytes = build(kernel, self.capability)
-            (function,) = self._call("cuModuleEnumerateFunctions", 1, self._call("cuModuleLoadData", cubin))
-            self._call("cuFuncLoad", function)
+            cubin, entry, shared_bytes = build(kernel, self.capability)
+            function = self._call("cuModuleGetFunction", self._call("cuModuleLoadData", cubin), entry)
             limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self._call("cuFuncSetAttribute", function, limit, shared_bytes)
             self._functions[kernel] = function, shared_bytes

@@ -43,7 +43,7 @@ class Ring:
 
     def __init__(self, code: Code, operand: Operand, lines: int, slabs: int, stages: int) -> None:
         self.code, self.operand, self.lines, self.slabs = code, operand, lines, slabs
-        self.slab_size = SLAB * code.lanes * (lines + code.lanes * operand.transposed)
+        self.slab_size = SLAB * code.lanes * (lines + (code.lanes if operand.transposed else 1))
         self.buffers = code.shared(stages * slabs * self.slab_size)
         vectors = lines * slabs * SLAB
         assert vectors % code.threads == 0 and code.threads % (BAND * SLAB * slabs) == 0
