@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fastlt import SVC, KernelOperator, MLPClassifier, MLPRegressor, gram, kernel_matmul
+from fastlt import SVC, SVR, KernelOperator, MLPClassifier, MLPRegressor, NuSVC, NuSVR, OneClassSVM, gram, kernel_matmul
 from fastlt.backends.cuda import arrays, driver, foreign
 from tests.cuda.devices import needs_gpu, real_gpu
 from tests.reference import kernel_matrix
@@ -87,6 +87,10 @@ ESTIMATORS = {
     "svc": SVC(tol=1e-5),
     "linear_svc": SVC(kernel="linear", tol=1e-5, C=0.1),
     "precomputed_svc": SVC(kernel="precomputed", tol=1e-5),
+    "nu_svc": NuSVC(nu=0.3, tol=1e-6),
+    "svr": SVR(tol=1e-5),
+    "nu_svr": NuSVR(tol=1e-5),
+    "one_class": OneClassSVM(tol=1e-5),
     "classifier": MLPClassifier(5, max_iter=2, random_state=0, early_stopping=True),
     "regressor": MLPRegressor(hidden_layer_sizes=5, max_iter=2, random_state=0),
 }
@@ -103,7 +107,8 @@ def test_estimators_follow_their_input(library, name):
     result = getattr(model, method)(rows)
     assert type(result) is type(model.predict(rows)) is type(rows)
     np.testing.assert_allclose(library.get(result), getattr(expected, method)(data), atol=1e-4)
-    assert model.score(rows, library.put(Y)) == pytest.approx(expected.score(data, Y), abs=1e-4)
+    if hasattr(model, "score"):
+        assert model.score(rows, library.put(Y)) == pytest.approx(expected.score(data, Y), abs=1e-4)
     on_cpu = pickle.loads(pickle.dumps(model))
     np.testing.assert_allclose(getattr(on_cpu, method)(data), library.get(result), atol=1e-5)
 

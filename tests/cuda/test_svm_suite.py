@@ -1,0 +1,32 @@
+"""The CPU's tests of the kernel SVMs, as they stand, on a GPU. They are too long for the emulator."""
+
+import pytest
+
+from tests.cuda.devices import needs_gpu
+from tests.svm import test_drop_in as drop_in
+from tests.svm import test_input as inputs
+from tests.svm import test_optimality as optimality
+
+pytestmark = [needs_gpu, pytest.mark.usefixtures("gpu_by_default")]
+
+test_every_kernel = optimality.test_every_kernel
+test_every_form_of_data = optimality.test_every_form_of_data
+test_tolerance_holds_in_float64 = optimality.test_tolerance_holds_in_float64
+test_any_problem_is_solved = optimality.test_any_problem_is_solved_whatever_its_row_order_and_origin
+test_pairs_in_several_batches = optimality.test_pairs_in_several_batches
+test_hard_margin_separates = optimality.test_hard_margin_separates
+test_hard_margin_refuses_overlapping_classes = optimality.test_hard_margin_refuses_overlapping_classes
+test_unreachable_tolerance_warns = optimality.test_unreachable_tolerance_warns
+test_max_iter_binds_and_warns = optimality.test_max_iter_binds_and_warns
+
+test_attributes_and_answers = drop_in.test_attributes_and_answers_match_scikit_learn
+test_large_fits = drop_in.test_large_fits_match_scikit_learn_and_their_own_attributes
+test_precomputed_and_callable_kernels = drop_in.test_precomputed_and_callable_kernels
+test_nu_of_one_gives_a_finite_model = drop_in.test_nu_of_one_gives_a_finite_model
+test_tiny_nu_encloses_the_rows = drop_in.test_tiny_nu_encloses_the_rows
+test_regression_inside_the_tube = drop_in.test_regression_inside_the_tube_has_no_support_vectors
+
+test_zero_weights = inputs.test_zero_weights_drop_rows_but_not_their_numbers
+test_data_far_from_the_origin = inputs.test_data_far_from_the_origin
+test_untidy_csr = inputs.test_untidy_csr_is_read_right_and_left_alone
+test_constant_data = inputs.test_constant_data_has_gamma_one
