@@ -8,7 +8,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fastlt import SVC, SVR, KernelOperator, MLPClassifier, MLPRegressor, NuSVC, NuSVR, OneClassSVM, gram, kernel_matmul
+from fastlt import (
+    SVC,
+    SVR,
+    KernelOperator,
+    KernelRidge,
+    MLPClassifier,
+    MLPRegressor,
+    NuSVC,
+    NuSVR,
+    OneClassSVM,
+    gram,
+    kernel_matmul,
+)
 from fastlt.backends.cuda import arrays, driver, foreign
 from tests.cuda.devices import needs_gpu, real_gpu
 from tests.reference import kernel_matrix
@@ -91,6 +103,9 @@ ESTIMATORS = {
     "svr": SVR(tol=1e-5),
     "nu_svr": NuSVR(tol=1e-5),
     "one_class": OneClassSVM(tol=1e-5),
+    "ridge": KernelRidge(kernel="rbf"),
+    "linear_ridge": KernelRidge(solver="cg", tol=1e-6),
+    "ridge_on_centres": KernelRidge(kernel="rbf", n_centers=9, tol=1e-6, random_state=0),
     "classifier": MLPClassifier(5, max_iter=2, random_state=0, early_stopping=True),
     "regressor": MLPRegressor(hidden_layer_sizes=5, max_iter=2, random_state=0),
 }

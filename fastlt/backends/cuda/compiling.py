@@ -156,7 +156,9 @@ def _cache_file(source: Kernel, capability: tuple[int, int]) -> Path:
     """In NUMBA_CACHE_DIR, or else in the user's cache folder."""
     from numba.misc.appdirs import user_cache_dir
 
-    tag = hashlib.sha256(repr((source.identity, capability, marshal.version, _source_digest())).encode()).hexdigest()[:32]
+    tag = hashlib.sha256(repr((source.identity, capability, marshal.version, _source_digest())).encode()).hexdigest()[
+        :32
+    ]
     return Path(numba.config.CACHE_DIR or user_cache_dir("numba", False), "fastlt-cuda", f"{source.name}.{tag}")
 
 

@@ -1,8 +1,9 @@
-"""The CPU's tests of the kernel SVMs, as they stand, on a GPU. They are too long for the emulator."""
+"""The CPU's tests of the kernel machines, as they stand, on a GPU. They are too long for the emulator."""
 
 import pytest
 
 from tests.cuda.devices import needs_gpu
+from tests.ridge import test_kernel_ridge as ridge
 from tests.svm import test_drop_in as drop_in
 from tests.svm import test_input as inputs
 from tests.svm import test_optimality as optimality
@@ -30,3 +31,8 @@ test_zero_weights = inputs.test_zero_weights_drop_rows_but_not_their_numbers
 test_data_far_from_the_origin = inputs.test_data_far_from_the_origin
 test_untidy_csr = inputs.test_untidy_csr_is_read_right_and_left_alone
 test_constant_data = inputs.test_constant_data_has_gamma_one
+
+test_ridge_matches_scikit_learn = ridge.test_matches_scikit_learn
+test_conjugate_gradients = ridge.test_conjugate_gradients_meet_the_tolerance
+test_centres = ridge.test_centres_give_the_best_function_in_their_span
+test_ridge_far_from_the_origin = ridge.test_data_far_from_the_origin
