@@ -13,7 +13,7 @@ from fastlt.backends.cpu.tiles import Tiles
 from fastlt.backends.dual import GROUPS
 
 PADDING = 16  # each group of a working set is padded to a multiple of this, a whole number of vectors
-_LOOK_UP_ROWS = 4096
+_DIRECT_ROWS = 2048
 _BUCKETS_PER_PICK = 3
 _REDUCTION = 0.2  # of the violation within a working set; solving it further is undone by the next one
 # Late rounds are Gauss-Seidel on the free variables, which overshooting speeds up. Scaling a working set's gradient by
@@ -55,33 +55,18 @@ class Rounds(NamedTuple):
 
 
 @tasks
-def _look_up(
+def _without_tiles(
     task: int, tiles: Tiles, data: Rows, rows: int, height: int, columns: int, width: int, weights: int, out: int
 ) -> None:
-    first = task * (_LOOK_UP_ROWS if weights else 1)
+    first = task * (_DIRECT_ROWS if weights else 1)
     if weights:
-        count = min(_LOOK_UP_ROWS, height - first)
         call(
-            tiles.look_up_products,
-            data.values,
-            tiles.depth,
-            rows + 8 * first,
-            count,
-            columns,
-            weights,
-            width,
-            out + 8 * first,
-        )
+            tiles.direct_products, data.values, data.starts, data.keys, tiles.depth, rows + 8 * first,
+            min(_DIRECT_ROWS, height - first), columns, weights, width, out + 8 * first,
+        )  # fmt: skip
     else:
-        call(
-            tiles.look_up_block,
-            data.values,
-            tiles.depth,
-            rows + 8 * first,
-            columns,
-            width,
-            out + first * width * tiles.itemsize,
-        )
+        target = out + first * width * tiles.itemsize
+        call(tiles.look_up_block, data.values, tiles.depth, rows + 8 * first, columns, width, target)
 
 
 @inner
@@ -92,12 +77,17 @@ def _evaluate(
 
     Returns whether a stored value is not finite.
     """
-    if tiles.look_up_block:
-        count = -(-len(rows) // _LOOK_UP_ROWS) if weights else len(rows)
-        _look_up(
-            board, count, tiles, data, address(rows, 0), len(rows), address(columns, 0), len(columns), weights, out
-        )
-        keep_alive(rows, columns)
+    if tiles.direct_products if weights else tiles.look_up_block:
+        count, combined = -(-len(rows) // _DIRECT_ROWS) if weights else len(rows), np.empty(tiles.keys)
+        row_list, column_list = address(rows, 0), address(columns, 0)
+        if tiles.combine_rows:
+            call(
+                tiles.combine_rows, data.values, data.starts, data.keys, tiles.depth, column_list, weights,
+                len(columns), combined, len(combined),
+            )  # fmt: skip
+            weights = address(combined, 0)
+        _without_tiles(board, count, tiles, data, row_list, len(rows), column_list, len(columns), weights, out)
+        keep_alive(rows, columns, combined)
         return False
     not_finite, no_groups = False, np.empty((0, 0), np.int64)
     for first in range(0, len(columns) if len(rows) else 0, tiles.packed):

@@ -10,7 +10,7 @@ from fastlt.backends.cpu.dual_rounds import Products, Rounds, Variables, add_pro
 from fastlt.backends.cpu.grid import Grid
 from fastlt.backends.cpu.rows import Encoded, Layout
 from fastlt.backends.cpu.team import Team
-from fastlt.backends.cpu.tiles import Tiles, plan_look_ups, plan_tiles
+from fastlt.backends.cpu.tiles import Tiles, plan_look_ups, plan_tiles, with_linear_products
 from fastlt.backends.dual import GROUPS, Ascent, DualProblems
 from fastlt.backends.interface import KernelOverflowError, Matrix
 from fastlt.formulas.kernels import Kernel
@@ -47,11 +47,13 @@ class CpuDualState:
             return plan_look_ups(X, precision), Encoded(X, len(X), 0)
         if self._encoded is None or isinstance(self._encoded[0], Grid):  # a grid serves float32 alone
             uses = X.shape[0] if self._encoded is None else 0
-            self._encoded = Grid.fitted_to(kernel, X, precision, team) or Layout.fitted_to(
-                kernel, X, precision, team, uses
-            )
+            gridded = None if kernel.name == "linear" else Grid.fitted_to(kernel, X, precision, team)
+            self._encoded = gridded or Layout.fitted_to(kernel, X, precision, team, uses)
         layout, encoded = self._encoded
-        return plan_tiles(layout, precision, encoded.dtype, encoded), encoded
+        tiles = plan_tiles(layout, precision, encoded.dtype, encoded)
+        if kernel.name == "linear" and isinstance(layout, Layout):
+            tiles = with_linear_products(tiles, layout, encoded)
+        return tiles, encoded
 
     def move_to(self, beta: np.ndarray, gradient: np.ndarray) -> None:
         problems = self._problems

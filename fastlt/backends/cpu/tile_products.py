@@ -24,7 +24,7 @@ KEY, COLUMN, POSITION, NEXT, POSTING_FIELDS = range(5)
 _ROWS_AHEAD = 6
 
 
-def _pointer(code: Code, where: Any, dtype: str) -> Pointer:
+def typed_pointer(code: Code, where: Any, dtype: str) -> Pointer:
     element = F32 if np.dtype(dtype) == np.float32 else F64
     return Pointer(code, code.builder.inttoptr(where.llvm, element.as_pointer()), element)
 
@@ -40,7 +40,7 @@ def gather(
     *, source: str, sparse: bool, expanded: bool,
 ) -> None:  # fmt: skip
     """out[r] = row index[r], centred, or the head of a sparse one; terms[r] = its share of s."""
-    data = _pointer(code, values, source)
+    data = typed_pointer(code, values, source)
     for r in code.range(0, padded_height(count)):
         i, soon = index[np.minimum(r, count - 1)], index[np.minimum(r + _ROWS_AHEAD, count - 1)]
         row, target = data + (starts[i] if sparse else i * depth), out + r * stride
@@ -193,7 +193,7 @@ def add_tails(
     *, measure: str, sources: tuple[str, str],
 ) -> None:  # fmt: skip
     """Adds the rare features that a row shares with a column."""
-    x, z = _pointer(code, row_values, sources[0]), _pointer(code, column_values, sources[1])
+    x, z = typed_pointer(code, row_values, sources[0]), typed_pointer(code, column_values, sources[1])
     for r in code.range(0, count):
         out = tile + r * pitch
         for entry in code.range(head_ends[index[r]], starts[index[r] + 1]):
@@ -240,7 +240,7 @@ def repair(
     """Recomputes from differences the few distances whose expansion has cancelled."""
     measure, precision = Kernel(name).measure, np.float32 if code.real == F32 else np.float64
     assert measure != DOT
-    x, z = _pointer(code, row_values, sources[0]), _pointer(code, column_values, sources[1])
+    x, z = typed_pointer(code, row_values, sources[0]), typed_pointer(code, column_values, sources[1])
 
     def distance(i: Any, j: Any) -> Any:
         if sparse:
@@ -256,25 +256,3 @@ def repair(
                     for j in code.range(first, first + code.lanes):
                         with code.when(abs(out[j]) < zone):
                             out[j] = scale * distance(row_index[r], column_index[j])
-
-
-@routine
-def look_up_block(
-    code: Code, values: Int, depth: Int, rows: Ints, columns: Ints, count: Int, out: Reals, *, source: str
-) -> None:
-    """out[j] = K[rows[0], columns[j]], from a stored Gram matrix."""
-    row = _pointer(code, values, source) + rows[0] * depth
-    for j in code.range(0, count):
-        out[j] = row[columns[j]]
-
-
-@routine
-def look_up_products(
-    code: Code, values: Int, depth: Int, rows: Ints, count: Int, columns: Ints, weights: Doubles, width: Int,
-    out: Doubles, *, source: str,
-) -> None:  # fmt: skip
-    """out += K[rows, columns] @ weights, from a stored symmetric Gram matrix, read along its rows."""
-    for j in code.range(0, width):
-        row, weight = _pointer(code, values, source) + columns[j] * depth, weights[j]
-        for r in code.range(0, count):
-            out[r] = out[r] + weight * row[rows[r]]

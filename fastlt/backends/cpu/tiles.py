@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastlt.backends.cpu import grid, tile_epilogues, tile_products
+from fastlt.backends.cpu import grid, shortcuts, tile_epilogues, tile_products
 from fastlt.backends.cpu.grid import Grid
 from fastlt.backends.cpu.microkernel import TILE_ROWS, TILE_VECTORS
 from fastlt.backends.cpu.rows import Encoded, Layout
@@ -49,7 +49,9 @@ class Tiles(NamedTuple):
     add_rows: int = 0
     convert: int = 0
     look_up_block: int = 0
-    look_up_products: int = 0
+    direct_products: int = 0  # K @ weights without tiles
+    combine_rows: int = 0  # for the linear kernel, which `direct_products` is given in place of the weights
+    keys: int = 0  # the length of that vector
 
 
 @lru_cache(maxsize=256)
@@ -130,10 +132,20 @@ def plan_tiles(layout: Layout | Grid, precision: Any, row_dtype: str, columns: E
     )
 
 
+def with_linear_products(tiles: Tiles, layout: Layout, rows: Encoded) -> Tiles:
+    """For the linear kernel, K @ weights = X @ (weights @ Z): one pass over the rows, and in float64."""
+    form = {"source": rows.dtype, "sparse": layout.head is not None}
+    return tiles._replace(
+        direct_products=shortcuts.project_rows(np.float64, **form),
+        combine_rows=shortcuts.combine_rows(np.float64, **form),
+        keys=layout.features + (0 if layout.head is None else len(layout.head)),
+    )
+
+
 def plan_look_ups(gram: np.ndarray, precision: Any) -> Tiles:
     return Tiles(
         np.dtype(precision).itemsize,
         len(gram),
-        look_up_block=tile_products.look_up_block(precision, source=gram.dtype.char),
-        look_up_products=tile_products.look_up_products(np.float64, source=gram.dtype.char),
+        look_up_block=shortcuts.look_up_block(precision, source=gram.dtype.char),
+        direct_products=shortcuts.look_up_products(np.float64, source=gram.dtype.char),
     )
