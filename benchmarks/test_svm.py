@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import sklearn.svm
 from scipy import sparse
+from sklearn.model_selection import GridSearchCV
 
 import fastlt
 from benchmarks import workloads
@@ -106,3 +107,39 @@ def test_svc_predict(race, data_set, name):
 @pytest.mark.parametrize("name", SYNTHETIC)
 def test_svc_predict_one_row(race, name):
     race_predictions(race, load(None, name), name, 1)
+
+
+@pytest.mark.parametrize("name", ["synthetic", "letter", "ijcnn1"])
+def test_svc_fit_linear_kernel(race, data_set, name):
+    workload = workloads.synthetic_classification(10_000) if name == "synthetic" else load(data_set, name)
+    race_fits(race, workload._replace(parameters={"kernel": "linear"}), "linear")
+
+
+@pytest.mark.parametrize("name", ["synthetic", "california_housing", "protein_casp", "kin40k"])
+@pytest.mark.parametrize(("estimator", "parameters"), [("SVR", {}), ("NuSVR", {"nu": 0.3})], ids=["SVR", "NuSVR"])
+def test_svr_fit(race, data_set, estimator, parameters, name):
+    workload = (
+        workloads.synthetic_regression(8000) if name == "synthetic" else workloads.real_regression(data_set, name)
+    )
+    race_fits(race, workload._replace(parameters=workload.parameters | parameters), "regression", estimator)
+
+
+@pytest.mark.parametrize("name", ["20000x8", "cod_rna", "letter"])
+@pytest.mark.parametrize(("estimator", "nu"), [("NuSVC", 0.2), ("OneClassSVM", 0.1)], ids=["NuSVC", "OneClassSVM"])
+def test_nu_fit(race, data_set, estimator, nu, name):
+    workload = load(data_set, name)
+    nu *= 2 if name in SYNTHETIC else 1  # above that set's noise
+    race_fits(race, workload._replace(parameters={"gamma": workload.parameters["gamma"], "nu": nu}), name, estimator)
+
+
+@pytest.mark.parametrize("name", ["synthetic", "letter"])
+@pytest.mark.parametrize("around", ["fastlt", "peer"])
+def test_svc_grid(race, data_set, around, name):
+    X, y = (workloads.synthetic_classification(2000) if name == "synthetic" else load(data_set, name))[:2]
+    X, y, Cs, gammas = X[:8000], y[:8000], [0.3, 1, 3, 10, 30], [0.01, 0.03, 0.1, 0.3, 1]
+    peers = peers_for(workloads.Workload(X, y, None, None, {}), name)
+    model = fastlt.SVC() if around == "fastlt" else peers.get("intelex-200", peers["scikit-learn"])[0]
+    theirs = {"GridSearchCV": partial(GridSearchCV(model, {"C": Cs, "gamma": gammas}).fit, X, y)}
+    ours = partial(fastlt.SVCCV(Cs=Cs, gammas=gammas).fit, X, y)
+    searches = race(ours, theirs, work=125, unit="fits", quality=lambda search: search.best_score_)
+    np.testing.assert_allclose(*(search.cv_results_["mean_test_score"] for search in searches.values()), atol=0.002)

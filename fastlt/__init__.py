@@ -24,6 +24,7 @@ _HOMES = {
     "OneClassSVM": "fastlt.estimators.one_class",
     "SVR": "fastlt.estimators.svr",
     "SVC": "fastlt.estimators.svc",
+    "SVCCV": "fastlt.estimators.svc_cv",
     "Stability": "fastlt.certificates.stability",
     "bounds": "fastlt.bounds",
     "certify": "fastlt.certificates.certify",

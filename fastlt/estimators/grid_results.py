@@ -7,6 +7,10 @@ import numpy as np
 from scipy.stats import rankdata
 
 
+def _column(values: list[Any]) -> np.ndarray:
+    return np.array(values, object if any(isinstance(value, str) for value in values) else None)
+
+
 def record_grid(estimator: Any, candidates: Sequence[dict[str, Any]], scores: np.ndarray) -> None:
     """Set `cv_results_`, `n_splits_` and the `best_` attributes from scores of shape (candidates, splits).
 
@@ -16,7 +20,7 @@ def record_grid(estimator: Any, candidates: Sequence[dict[str, Any]], scores: np
     means = scores.mean(axis=1)
     ranks = rankdata(-np.nan_to_num(means, nan=-np.inf), method="min").astype(np.int32)
     estimator.cv_results_ = {
-        **{f"param_{name}": np.array([candidate[name] for candidate in candidates]) for name in candidates[0]},
+        **{f"param_{name}": _column([candidate[name] for candidate in candidates]) for name in candidates[0]},
         "params": list(candidates),
         **{f"split{split}_test_score": column for split, column in enumerate(scores.T)},
         "mean_test_score": means,

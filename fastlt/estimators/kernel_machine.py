@@ -121,16 +121,19 @@ class KernelMachine(Checkpointed, BaseEstimator):
             del self.n_features_in_
         else:
             self.shape_fit_ = X.shape
-        if callable(self.kernel) or self.kernel == "precomputed":
-            if X.shape[0] != X.shape[1]:
-                raise ValueError(
-                    f"Precomputed matrix must be a square matrix. Input is a {X.shape[0]}x{X.shape[1]} matrix."
-                )
-            self._kernel, self._gamma = None, 0.0
-        else:
+        self._choose_kernel(X)
+        if self._kernel is None and X.shape[0] != X.shape[1]:
+            raise ValueError(
+                f"Precomputed matrix must be a square matrix. Input is a {X.shape[0]}x{X.shape[1]} matrix."
+            )
+        return X, y
+
+    def _choose_kernel(self, X: Matrix) -> None:
+        self._kernel: Kernel | None = None
+        self._gamma = 0.0
+        if not callable(self.kernel) and self.kernel != "precomputed":
             self._gamma = self._numeric_gamma(X)
             self._kernel = make_kernel(self.kernel, self._gamma, self.degree, self.coef0)
-        return X, y
 
     def _numeric_gamma(self, X: Matrix) -> float:
         if not isinstance(self.gamma, str):
@@ -153,14 +156,15 @@ class KernelMachine(Checkpointed, BaseEstimator):
         return float(self.intercept_scaling) ** 2 if self.intercept == "penalised" else None
 
     def _solve(
-        self, X: Matrix, problems: DualProblems, tol: Any, report: Callable[[float], None] | None
-    ) -> DualSolution:
+        self, X: Matrix, problems: DualProblems, tol: Any, report: Callable[[float], None] | None,
+        gradient: np.ndarray | None = None,
+    ) -> DualSolution:  # fmt: skip
         max_steps = None if self.max_iter == -1 else self.max_iter
         stage = self._checkpoint.stage(problems.bounds, problems.rows, tol)
         if "support" in stage.found:
             return DualSolution(**solution_fields(stage.found, problems))
         options = Options(tol, max_steps, self.shrinking, 1e6 * self.cache_size, report, stage)
-        found = solve_dual(select_backend(self.device, self.n_jobs, X), self._kernel, X, problems, options)
+        found = solve_dual(select_backend(self.device, self.n_jobs, X), self._kernel, X, problems, options, gradient)
         if is_classifier(self):  # the others end with their one solve
             stage.keep(lambda: solution_record(found))
         return found

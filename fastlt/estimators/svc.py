@@ -43,7 +43,7 @@ def _stretch_of(report: Report, first: float, last: float) -> Report:
     return None if report is None else lambda share: report(first + share * (last - first))
 
 
-def _has_probabilities(estimator: Any) -> bool:
+def has_probabilities(estimator: Any) -> bool:
     if not estimator.probability:
         raise AttributeError("predict_proba is not available when probability=False")
     return True
@@ -69,24 +69,32 @@ class _KernelClassifier(ScoresOnHost, ClassifierMixin, KernelMachine):
         """The problems, their solution with the intercept as offsets[:, 0], and the tolerance that it was held to."""
         raise NotImplementedError
 
-    @all_or_nothing
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train a machine for each pair of classes. X is (n, d), or the (n, n) Gram matrix if it is precomputed."""
+    def _labelled_input(self, X: Any, y: Any) -> tuple[Matrix, np.ndarray, np.ndarray]:
+        """As `_training_input`, and each row's place in `classes_`."""
         X, y = self._training_input(X, y)
         self.classes_, labels = encoded_labels(y)
-        classes, weights = len(self.classes_), checked_weights(sample_weight, len(y))
-        if classes < 2:
+        if (classes := len(self.classes_)) < 2:
             raise ValueError(f"The number of classes has to be greater than one; got {classes} class")
         require_memory(
             16.0 * classes * len(y) + 100.0 * classes**2,
             f"A machine for each pair of {classes:,} classes",
             "If y is a quantity, use a regressor.",
         )
-        self.class_weight_ = checked_class_weights(self.class_weight, self.classes_, y)
+        return X, y, labels
+
+    def _with_class_weights(self, weights: np.ndarray, labels: np.ndarray) -> np.ndarray:
         weighted = weights * self.class_weight_[labels]
         if np.count_nonzero(np.bincount(labels, weighted)) < 2:
             raise ValueError("Fewer than two classes have rows whose sample_weight and class_weight are above zero")
-        limits = self._limits(weighted, labels)
+        return weighted
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a machine for each pair of classes. X is (n, d), or the (n, n) Gram matrix if it is precomputed."""
+        X, y, labels = self._labelled_input(X, y)
+        weights = checked_weights(sample_weight, len(y))
+        self.class_weight_ = checked_class_weights(self.class_weight, self.classes_, y)
+        limits = self._limits(self._with_class_weights(weights, labels), labels)
         originals = find_originals(None if self._kernel is None else X, labels, self.n_jobs)
 
         with self._checkpointing(X, labels, weights, limits), progress_bar(self.verbose, type(self).__name__) as report:
@@ -97,6 +105,14 @@ class _KernelClassifier(ScoresOnHost, ClassifierMixin, KernelMachine):
             if self.probability:
                 fits += self._calibrate(X, labels, originals, limits, weights, _stretch_of(report, share, 1))
 
+        self._set_model(X, labels, model)
+        self._record_convergence(
+            np.concatenate([fit.excess for fit in fits]), np.concatenate([fit.steps for fit in fits])
+        )
+        return self
+
+    def _set_model(self, X: Matrix, labels: np.ndarray, model: Model) -> None:
+        classes = len(self.classes_)
         sign, machines = -1 if classes == 2 else 1, model.machines  # a lone machine is positive for the second class
         self.n_support_ = np.bincount(labels[model.support], minlength=classes).astype(np.int32)
         self._set_expansion(
@@ -104,10 +120,6 @@ class _KernelClassifier(ScoresOnHost, ClassifierMixin, KernelMachine):
         )
         self.intercept_, self.n_iter_ = sign * machines.intercept, machines.steps
         self._record_optimum(machines.objective, machines.gap, machines.norm_squared)
-        self._record_convergence(
-            np.concatenate([fit.excess for fit in fits]), np.concatenate([fit.steps for fit in fits])
-        )
-        return self
 
     def _train(self, X: Matrix, labels: np.ndarray, merged: Merged, report: Report) -> Model:
         def solve(pairs: Sequence[Sides], limits: np.ndarray, stretch: tuple[float, float]) -> Any:
@@ -190,7 +202,7 @@ class _KernelClassifier(ScoresOnHost, ClassifierMixin, KernelMachine):
                 winners.append(votes.argmax(axis=1))
         return self.classes_.take(np.concatenate(winners))
 
-    @available_if(_has_probabilities)
+    @available_if(has_probabilities)
     @answers_in_kind
     def predict_proba(self, X: Any) -> np.ndarray:
         """Calibrated probabilities. As in scikit-learn, `predict` goes by votes and may choose another class."""
@@ -207,7 +219,7 @@ class _KernelClassifier(ScoresOnHost, ClassifierMixin, KernelMachine):
             )
         return np.concatenate(blocks)
 
-    @available_if(_has_probabilities)
+    @available_if(has_probabilities)
     @answers_in_kind
     def predict_log_proba(self, X: Any) -> np.ndarray:
         with np.errstate(divide="ignore"):  # a class without weight has probability 0

@@ -209,6 +209,13 @@ def _summarise(run: _Run, ascent: Ascent) -> DualSolution:
     )
 
 
+def float32_suffices(kernel: Kernel | None, X: Matrix, box_width: float, tol: float, linear: Any = 1.0) -> bool:
+    """Whether float32 kernel values are in range, and their rounding errors small beside `tol`."""
+    largest = _largest_kernel_value(kernel, X)
+    in_range = kernel is not None and fits_float32(kernel) and 1e-10 < largest < 1e10 and box_width > 1e-10
+    return in_range and bool(16 * _EPS32 * max(largest * box_width, 1e-3 * np.abs(linear).max()) < tol)
+
+
 def solve_dual(
     backend: Backend, kernel: Kernel | None, X: Matrix, problems: DualProblems, options: Options,
     gradient: np.ndarray | None = None,
@@ -231,9 +238,9 @@ def solve_dual(
             return _summarise(run, run.audit(run.converge(resumption)))
 
     widest = float(np.median(sample_rows(problems.high) - sample_rows(problems.low)))
-    rounding = 16 * _EPS32 * max(largest * widest, 1e-3 * abs(problems.linear).max())
-    in_range = kernel is not None and fits_float32(kernel) and 1e-10 < largest < 1e10 and widest > 1e-10
-    if in_range and len(problems.rows) > _SMALL_PROBLEM and rounding < np.min(options.tol):
+    if len(problems.rows) > _SMALL_PROBLEM and float32_suffices(
+        kernel, X, widest, np.min(options.tol), problems.linear
+    ):
         try:
             return solve(np.float32)
         except KernelOverflowError:
