@@ -44,6 +44,13 @@ def test_every_form_of_data(form, classes):
     assert_optimal(model, X, y, weights)
 
 
+@pytest.mark.parametrize("form", ["float32", "repeated_sparse_rows", "mostly_zero", "wide_sparse", "pixels"])
+def test_linear_kernel_on_every_form_of_data(form):
+    X, y = noisy_classes(2400)
+    X = FORMS[form](X)
+    assert_optimal(SVC(kernel="linear", C=0.5).fit(X, y), X, y)
+
+
 @pytest.mark.parametrize(
     ("n", "parameters"),
     [
