@@ -38,5 +38,9 @@ def fitted(model):
 def answers(model, X):
     """The result of every method of prediction that the model has."""
     final = model[-1] if hasattr(model, "steps") else model
-    seed = {"random_state": 0} if isinstance(final, fastlt.StochasticMLPClassifier) else {}
-    return {method: getattr(model, method)(X, **seed) for method in METHODS if hasattr(model, method)}
+    seeded = {fastlt.StochasticMLPClassifier: METHODS, fastlt.GaussianPosterior: ["predict"]}.get(type(final), ())
+    return {
+        method: getattr(model, method)(X, **({"random_state": 0} if method in seeded else {}))
+        for method in METHODS
+        if hasattr(model, method)
+    }

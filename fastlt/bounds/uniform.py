@@ -85,6 +85,8 @@ def l1_network_norms(network: Any) -> dict[str, float]:
     if weights[-1].shape[1] != 1:
         raise ValueError(f"the l1 network bound needs one output; this network has {weights[-1].shape[1]}")
     slope, at_zero = _ACTIVATIONS[network.activation]
+    if network.activation == "leaky_relu":
+        slope = max(slope, abs(getattr(network, "leaky_slope", 0.0)))
     weight_norm = slope * max(abs(layer).sum(axis=0).max() for layer in weights)
     bias_norm = max(abs(within("intercepts_", layer, FINITE)).max() for layer in network.intercepts_)
     return {

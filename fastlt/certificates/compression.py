@@ -20,12 +20,12 @@ from fastlt.estimators.sample import (
     last_step,
     mistakes,
     nested_estimators,
+    predicts_at_random,
     takes_gram_matrix,
 )
 
 _RULES = ("pick-to-learn", "support-vectors")
-# The theorem allows any distance below 1. The rest is left for the rounding of `predict`.
-_FARTHEST = 0.9
+_FARTHEST = 0.9  # the theorem allows any distance below 1, and the rest covers the rounding of `predict`
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Compression(Method):
             return svm_objection(last_step(estimator), self.radius)
         if takes_gram_matrix(estimator):
             return "it needs rows of features, not a precomputed matrix"
-        if any(predictor_kind(part) == "gibbs" for part in nested_estimators(estimator)):
+        if any(predicts_at_random(part) for part in nested_estimators(estimator)):
             return "it needs predictions that are not random"
         return None
 

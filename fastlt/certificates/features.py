@@ -22,7 +22,9 @@ from fastlt.formulas.kernels import Kernel
 from fastlt.inputs import as_matrix
 
 TWO_LABELS = "no third label occurs"
-SIGN_ASSUMPTIONS = (TWO_LABELS, "rounding in predict changes a negligible share of its decisions")
+# The theorems are about exact arithmetic, and `predict` may work in float32. So each bound takes this much off every
+# margin, in the units of its own loss. That loss then covers `predict` even if all of the data lies on the boundary.
+ROUNDING_ALLOWANCE = 0.005
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,8 @@ def fix_features(
     return FixedFeatures(estimator, reserved, sample[sample_rows].transformed(estimator), reserved_rows, sample_rows)
 
 
-def fit_binary(final: Any, sample: Sample) -> tuple[WeightVector, Any, np.ndarray, float]:
-    """Fit a binary linear or kernel classifier. Return it, the rows, their margins y f(x), and its error rate."""
+def fit_binary(final: Any, sample: Sample) -> tuple[WeightVector, Any, np.ndarray]:
+    """Fit a binary linear or kernel classifier. Return it, the rows, and their margins y f(x)."""
     require_two_classes(np.unique(sample.y) if not is_frozen(final) else final.classes_)
     machine = WeightVector.of_classifier(final.fit(sample.X, sample.y))
     X = as_matrix(sample.X)
@@ -89,18 +91,31 @@ def fit_binary(final: Any, sample: Sample) -> tuple[WeightVector, Any, np.ndarra
     if not (positive | (sample.y == final.classes_[0])).all():
         raise ValueError(f"y has labels other than the model's {final.classes_}; the holdout method allows that")
     margins = np.where(positive, 1, -1) * machine(X)
-    wrong = mistakes(final, sample)
-    check_agreement(margins, wrong, 1e-3 * np.median(abs(margins)))
-    return machine, X, margins, float(wrong.mean())
+    return machine, X, margins
 
 
-def check_agreement(margins: np.ndarray, wrong: np.ndarray, rounding: float) -> None:
-    """Refuse a model whose `predict` is not the function that the proof reads from its coefficients."""
-    if (margins[wrong] > rounding).any():
+def checked_mistakes(
+    model: Any, sample: Sample, margins: np.ndarray, rounding: Any, rescaled: bool = False
+) -> np.ndarray:
+    """Return where `predict` errs. Refuse a model that is not, to within `rounding`, the function behind `margins`.
+
+    Only signs can be compared if the margins are `rescaled`, or there are several machines.
+    """
+    wrong = mistakes(model, sample)
+    disagrees = wrong & (margins > rounding)
+    if len(model.classes_) == 2 and not rescaled:
+        signs = np.where(sample.y == model.classes_[1], 1, -1)
+        disagrees |= abs(signs * np.ravel(model.decision_function(sample.X)) - margins) > rounding
+    if disagrees.any():
         raise ValueError(
             "predict disagrees with the model's own coefficients evaluated in float64, so the bound would not be about "
-            "it. Centre the features, or use the holdout method."
+            "it. Centre the features, pass them as float64, or use the holdout method."
         )
+    return wrong
+
+
+def rounding_assumption(limit: float, unit: str = "") -> str:
+    return f"rounding moves the decision function by at most {limit:.3g}{unit} on new rows, as it does on these"
 
 
 def radius_objection(model: Any, radius: float | None) -> str | None:

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from fastlt.certificates.stochastic_network import check_passes, monte_carlo_risk
 from fastlt.estimators.gaussian_posterior import GaussianPosterior
-from fastlt.estimators.sample import Sample, check_option, last_step, thawed
+from fastlt.estimators.sample import Sample, check_option, final_stage, thawed
 from fastlt.estimators.stochastic_mlp import StochasticMLPClassifier
 from fastlt.estimators.vote import MajorityVote, member_mistakes
 
@@ -36,10 +35,7 @@ def gibbs_risk(
     """
     check_option("delta", delta, below=1)
     check_passes(n_passes)
-    model = thawed(model)
-    sample = Sample.checked(model, X, y)
-    while isinstance(model, Pipeline):
-        model, sample = thawed(last_step(model)), sample.transformed(model)
+    model, sample = final_stage(model, Sample.checked(thawed(model), X, y))
 
     if isinstance(model, MajorityVote):
         check_is_fitted(model)

@@ -9,14 +9,16 @@ from sklearn.utils import check_array
 
 from fastlt import bounds
 from fastlt.certificates.certificate import Certificate, Step, apply
-from fastlt.certificates.method import Method, predictor_kind
+from fastlt.certificates.method import Method, predicting_step, predictor_kind
 from fastlt.estimators.sample import (
     Sample,
     check_option,
+    final_stage,
     is_frozen,
     learns_from_rows,
     mistakes,
     predictions,
+    predicts_at_random,
     takes_gram_matrix,
 )
 
@@ -69,7 +71,7 @@ class Holdout(Method):
         n = len(held_out)
         step: Step
         if self.loss_max is None:
-            errors = int(mistakes(estimator, held_out).sum())
+            errors = int(_seeded_mistakes(estimator, held_out, rng).sum())
             risk, step = errors / n, apply(bounds.clopper_pearson_upper, errors=errors, n=n, delta=delta)
             theorem = "the Clopper-Pearson bound"
             evidence = f"It misclassified {errors:,} of {n:,} rows that it was not fitted on ({risk:.4g})."
@@ -104,6 +106,14 @@ def balanced_fraction(n: int) -> float:
     It balances a risk near 0.03 that falls as (training rows)^-0.4 against a deviation of sqrt(risk / held-out rows).
     """
     return min(0.5, 6.5 / (6.5 + n ** (1 / 3)))
+
+
+def _seeded_mistakes(model: Any, sample: Sample, rng: np.random.Generator) -> np.ndarray:
+    """So that one `random_state` gives one certificate, even for a predictor that draws at random."""
+    if not predicts_at_random(predicting_step(model)):
+        return mistakes(model, sample)
+    final, sample = final_stage(model, sample)
+    return np.asarray(final.predict(sample.X, rng) != sample.y)
 
 
 def _keep_columns(part: Sample, training_rows: np.ndarray, n: int) -> Sample:

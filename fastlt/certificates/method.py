@@ -25,5 +25,10 @@ class Method(ABC):
 
 def predictor_kind(estimator: Any) -> Literal["model", "vote", "gibbs"]:
     """Say what `predict` does. An estimator that votes or draws at random declares it in `predictor_kind`."""
+    return getattr(predicting_step(estimator), "predictor_kind", "model")
+
+
+def predicting_step(estimator: Any) -> Any:
+    """Return the last step, inside any pipelines and frozen wrappers."""
     final = last_step(thawed(estimator))
-    return getattr(final, "predictor_kind", "model") if final is estimator else predictor_kind(final)
+    return final if final is estimator else predicting_step(final)

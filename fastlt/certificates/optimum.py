@@ -7,10 +7,16 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from fastlt.certificates.features import check_agreement, checked_radius, radius_objection
+from fastlt.certificates.features import (
+    ROUNDING_ALLOWANCE,
+    checked_mistakes,
+    checked_radius,
+    radius_objection,
+    rounding_assumption,
+)
 from fastlt.estimators.feature_space import ROUNDING, dense, kernel_objection, kernel_of, row_blocks
 from fastlt.estimators.kernel_machine import Evaluator
-from fastlt.estimators.sample import Sample, mistakes
+from fastlt.estimators.sample import Sample
 from fastlt.estimators.svc import SVC
 from fastlt.inputs import as_matrix
 from fastlt.solvers.one_vs_one import coefficient_groups
@@ -61,8 +67,8 @@ def fit_near_optimum(model: SVC, sample: Sample, radius: float | None) -> NearOp
         margins, distances = distances_to_optimum(model, X, labels, radius)
         if distances.max() <= _CLOSE_ENOUGH or model.fit_status_:
             break
-    wrong = mistakes(model, sample)
-    check_agreement(margins.min(axis=1), wrong, 0.05)
+    wrong = checked_mistakes(model, sample, margins.min(axis=1), ROUNDING_ALLOWANCE, rescaled=np.isinf(model.C))
+    assumptions = (rounding_assumption(ROUNDING_ALLOWANCE), *assumptions)
     return NearOptimum(margins, distances, labels, radius, float(wrong.mean()), assumptions)
 
 

@@ -9,7 +9,15 @@ from scipy.special import rel_entr
 
 from fastlt import bounds
 from fastlt.certificates.certificate import Certificate, apply
-from fastlt.certificates.features import SIGN_ASSUMPTIONS, TWO_LABELS, FixedFeatures, fit_binary, fix_features
+from fastlt.certificates.features import (
+    ROUNDING_ALLOWANCE,
+    TWO_LABELS,
+    FixedFeatures,
+    checked_mistakes,
+    fit_binary,
+    fix_features,
+    rounding_assumption,
+)
 from fastlt.certificates.method import Method
 from fastlt.certificates.stochastic_network import certify_network, check_passes
 from fastlt.estimators.feature_space import classifier_objection
@@ -112,13 +120,14 @@ def _certify_gaussian(fixed: FixedFeatures, delta: float) -> Certificate:
 
 
 def _certify_margin(fixed: FixedFeatures, delta: float) -> Certificate:
-    machine, X, margins, risk = fit_binary(fixed.final, fixed.sample)
-    sizes = machine.feature_norms(X) * np.sqrt(machine.squared_norm())
+    machine, X, margins = fit_binary(fixed.final, fixed.sample)
+    feature_norms, norm = machine.feature_norms(X), np.sqrt(machine.squared_norm())
+    sizes = feature_norms * norm
     cosines = np.divide(margins, sizes, out=np.zeros(len(sizes)), where=sizes > 0)
 
     # With a prior centred on 0, the length of the posterior's mean, sqrt(2 kl), is free to tune.
     def gibbs_arguments(log_kl: float) -> dict[str, float]:
-        gibbs_risk = bounds.phi_bar(cosines * np.sqrt(2 * np.exp(log_kl))).mean()
+        gibbs_risk = bounds.phi_bar(cosines * np.sqrt(2 * np.exp(log_kl)) - ROUNDING_ALLOWANCE).mean()
         return {"risk": gibbs_risk, "kl": np.exp(log_kl), "n": len(cosines), "delta": delta}
 
     limits = -5, np.log(len(cosines))
@@ -126,6 +135,7 @@ def _certify_margin(fixed: FixedFeatures, delta: float) -> Certificate:
         lambda at: bounds.pac_bayes_kl(**gibbs_arguments(at)), bounds=limits, options={"xatol": 0.02}
     )
     gibbs = apply(bounds.pac_bayes_kl, **gibbs_arguments(best.x))
+    rounding = ROUNDING_ALLOWANCE * norm / np.sqrt(2 * np.exp(best.x))
     return fixed.certificate(
         f"The model is the vote of a Gaussian around it, whose error rate on {len(cosines):,} rows is "
         f"{gibbs['args']['risk']:.4g} and which is {gibbs['args']['kl']:.4g} nats from its prior.",
@@ -133,7 +143,7 @@ def _certify_margin(fixed: FixedFeatures, delta: float) -> Certificate:
         theorem="the Gaussian margin bound",
         delta=delta,
         delta_parts={"the sample": delta},
-        empirical_risk=risk,
+        empirical_risk=float(checked_mistakes(fixed.final, fixed.sample, margins, rounding * feature_norms).mean()),
         steps=(gibbs, apply(bounds.majority_vote_bound, risk=gibbs["value"])),
-        assumptions=SIGN_ASSUMPTIONS,
+        assumptions=(TWO_LABELS, rounding_assumption(rounding, " times the length of the row's features")),
     )

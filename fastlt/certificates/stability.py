@@ -9,7 +9,14 @@ from sklearn.base import is_regressor
 
 from fastlt import bounds
 from fastlt.certificates.certificate import Certificate, apply
-from fastlt.certificates.features import SIGN_ASSUMPTIONS, FixedFeatures, checked_radius, fix_features, radius_objection
+from fastlt.certificates.features import (
+    ROUNDING_ALLOWANCE,
+    TWO_LABELS,
+    FixedFeatures,
+    checked_radius,
+    fix_features,
+    radius_objection,
+)
 from fastlt.certificates.method import Method
 from fastlt.certificates.optimum import fit_near_optimum, svm_objection
 from fastlt.estimators.feature_space import (
@@ -79,7 +86,7 @@ class Stability(Method):
     def _svm(self, fixed: FixedFeatures, delta: float) -> dict[str, Any]:
         require_two_classes(np.unique(fixed.sample.y))
         fit, n = fit_near_optimum(fixed.final, fixed.sample, self.radius), len(fixed.sample)
-        ramp, slack = bounds.ramp_loss(fit.margins).mean(), 2 * fit.distances.max()
+        ramp, slack = bounds.ramp_loss(fit.margins - ROUNDING_ALLOWANCE).mean(), 2 * fit.distances.max()
         beta = apply(bounds.stability_svm, lam=1 / (2 * fixed.final.C * n), radius=fit.radius, n=n)
         risk = min(ramp + slack, 1.0)
         return {
@@ -90,7 +97,7 @@ class Stability(Method):
                 beta,
                 apply(bounds.stability_bound, risk=risk, beta=beta["value"], loss_max=1.0, n=n, delta=delta),
             ),
-            "assumptions": (*SIGN_ASSUMPTIONS, *fit.assumptions),
+            "assumptions": (TWO_LABELS, *fit.assumptions),
         }
 
     def _ridge(self, fixed: FixedFeatures, y_max: float, delta: float) -> dict[str, Any]:
@@ -123,5 +130,9 @@ class Stability(Method):
             "loss": "squared",
             "empirical_risk": float(mean_loss),
             "steps": (beta, bound),
-            "assumptions": (f"|y| is at most {y_max:g} for every row that can occur", *assumptions),
+            "assumptions": (
+                f"|y| is at most {y_max:g} for every row that can occur",
+                "predict rounds no worse on new rows than on these",
+                *assumptions,
+            ),
         }

@@ -28,7 +28,7 @@ class GaussianPosterior(ClassifierMixin, BaseEstimator):
     prior : FrozenEstimator, optional
         A fitted model with the same kernel and classes, whose weights are the prior's mean. By default that mean is 0.
     random_state : int, Generator, RandomState or None
-        Starts the stream of draws. The stream advances, so two calls of `predict` differ.
+        Seeds the fit of `model`, if its own is None. Predictions take a seed of their own.
 
     Attributes
     ----------
@@ -39,6 +39,7 @@ class GaussianPosterior(ClassifierMixin, BaseEstimator):
     """
 
     predictor_kind = "gibbs"
+    predicts_at_random = True
 
     def __init__(self, model: Any, std: float, prior: Any = None, *, random_state: Any = None) -> None:
         self.model = model
@@ -54,8 +55,7 @@ class GaussianPosterior(ClassifierMixin, BaseEstimator):
         if self.prior is not None and not is_frozen(self.prior):
             raise ValueError("prior must be a fitted model wrapped in sklearn.frozen.FrozenEstimator")
         sample = Sample.checked(self, X, y)
-        rng = generator(self.random_state)
-        model = seeded_clone(self.model, rng).fit(sample.X, sample.y)
+        model = seeded_clone(self.model, generator(self.random_state)).fit(sample.X, sample.y)
 
         shift = WeightVector.of_classifier(model)
         if self.prior is not None:
@@ -65,7 +65,6 @@ class GaussianPosterior(ClassifierMixin, BaseEstimator):
         kl = shift.squared_norm() / (2 * self.std**2)
         validate_data(self, X, skip_check_array=True)
         self.model_, self.classes_, self.kl_, self.std_ = model, model.classes_, kl, float(self.std)
-        self._draws = np.random.default_rng(rng.integers(2**63))
         return self
 
     @property
@@ -80,10 +79,10 @@ class GaussianPosterior(ClassifierMixin, BaseEstimator):
         scores = standardised_scores(WeightVector.of_classifier(self.model_), rows) / self.std_
         return bounds.phi_bar(np.column_stack([scores, -scores]))
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict each row with its own draw of the weights."""
+    def predict(self, X: Any, random_state: Any = None) -> np.ndarray:
+        """Classes by a fresh draw of the weights for each row. A certificate does not cover a reused seed."""
         positive = self.predict_proba(X)[:, 1]
-        return self.classes_[(self._draws.random(len(positive)) < positive).astype(np.intp)]
+        return self.classes_[(generator(random_state).random(len(positive)) < positive).astype(np.intp)]
 
     def error_probabilities(self, X: Any, y: np.ndarray) -> np.ndarray:
         """Return the exact chance that a draw misclassifies each row."""

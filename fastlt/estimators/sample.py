@@ -70,13 +70,13 @@ class Sample:
 
 def nested_estimators(value: Any) -> Iterator[Any]:
     """Yield an estimator and all those among its parameters, without looking inside frozen ones."""
-    if isinstance(value, (list, tuple)):
-        for item in value:
+    if isinstance(value, (list, tuple, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
             yield from nested_estimators(item)
     elif hasattr(value, "get_params") and not isinstance(value, type):
         yield value
         if not isinstance(value, FrozenEstimator):
-            yield from nested_estimators(list(value.get_params(deep=False).values()))
+            yield from nested_estimators(value.get_params(deep=False))
 
 
 def generator(random_state: Any) -> np.random.Generator:
@@ -115,6 +115,17 @@ def thawed(estimator: Any) -> Any:
 def last_step(estimator: Any) -> Any:
     """Return the estimator that ends a pipeline, however nested, or the estimator itself."""
     return last_step(estimator[-1]) if isinstance(estimator, Pipeline) else estimator
+
+
+def final_stage(model: Any, sample: Sample) -> tuple[Any, Sample]:
+    """Return the last step of a fitted model, inside any pipelines and frozen wrappers, and the rows that it gets."""
+    model = thawed(model)
+    return final_stage(last_step(model), sample.transformed(model)) if isinstance(model, Pipeline) else (model, sample)
+
+
+def predicts_at_random(estimator: Any) -> bool:
+    """Whether `predict` draws afresh, from a `random_state` of its own. Such an estimator declares it."""
+    return getattr(estimator, "predicts_at_random", False)
 
 
 def takes_gram_matrix(estimator: Any) -> bool:

@@ -134,6 +134,8 @@ class StochasticMLPClassifier(ScoresOnHost, ClassifierMixin, NetworkEstimator):
         tags.non_deterministic = True
         return tags
 
+    predicts_at_random = True
+
     @property
     def predictor_kind(self) -> str:
         return self.prediction

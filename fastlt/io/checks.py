@@ -132,7 +132,7 @@ def stochastic_mlp(model: Any) -> None:
 def gaussian_posterior(model: Any) -> None:
     _require(np.array_equal(model.classes_, model.model_.classes_), "classes_ must be those of model_")
     _require(model.n_features_in_ == model.model_.n_features_in_, "n_features_in_ must be that of model_")
-    _require(model.std_ > 0 and isinstance(model._draws, np.random.Generator), "std_ or the stream of draws is wrong")
+    _require(model.std_ > 0, "std_ must be positive")
 
 
 def vote(model: Any) -> None:

@@ -185,7 +185,7 @@ _KINDS = [
     _ours("MLPClassifier", _MLP | _MLP_LABELS, checks.mlp),
     _ours("MLPRegressor", _MLP, checks.mlp),
     _ours("StochasticMLPClassifier", _STOCHASTIC_MLP, checks.stochastic_mlp),
-    _ours("GaussianPosterior", _fields("model_ classes_ kl_ std_", draws="_draws"), checks.gaussian_posterior),
+    _ours("GaussianPosterior", _fields("model_ classes_ kl_ std_"), checks.gaussian_posterior),
     Kind("MajorityVote", "fastlt:MajorityVote", _fields("estimators_ weights_ classes_"), checks.vote),
     Record("Certificate", "fastlt:Certificate", _CERTIFICATE, checks.certificate),
     KernelFunction("Kernel", "fastlt.formulas.kernels:Kernel"),

@@ -121,10 +121,13 @@ def test_leave_one_out_matches_refitting():
     np.testing.assert_allclose(bounds.kernel_ridge_loo(gram, y, ridges), ((refits - y) ** 2).mean(axis=1))
 
 
-@pytest.mark.parametrize("activation, weight, bias", [("relu", 6, 2), ("logistic", 6, 5), ("swish", 6.6, 2)])
+@pytest.mark.parametrize(
+    "activation, weight, bias", [("relu", 6, 2), ("logistic", 6, 5), ("swish", 6.6, 2), ("leaky_relu", 18, 2)]
+)
 def test_l1_norms_are_those_of_the_weights_into_a_unit(activation, weight, bias):
     layers = [np.array([[1.0, -4], [2, 1], [0, -1]]), np.array([[2.0], [-3]])]
     network = SimpleNamespace(coefs_=layers, intercepts_=[np.array([1.0, -2]), np.zeros(1)], activation=activation)
+    network.leaky_slope = -3.0
 
     norms = bounds.l1_network_norms(network)
 

@@ -8,12 +8,11 @@ import pytest
 from scipy import stats
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.frozen import FrozenEstimator
-from sklearn.kernel_ridge import KernelRidge
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from fastlt import SVC, GaussianPosterior, Holdout, MajorityVote, Stability, bounds, certify, gibbs_risk
+from fastlt import SVC, GaussianPosterior, Holdout, KernelRidge, MajorityVote, Stability, bounds, certify, gibbs_risk
 
 DELTA, RUNS = 0.05, 2000
 

@@ -13,6 +13,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
@@ -97,8 +98,11 @@ def test_frozen_model_is_measured_on_every_row_and_left_alone():
     assert "frozen" in str(certificate)
 
 
-def test_one_seed_fixes_a_randomised_learner():
+@pytest.mark.parametrize("searched", [False, True])
+def test_one_seed_fixes_a_randomised_learner(searched):
     forest = make_pipeline(RandomForestClassifier(3))
+    if searched:
+        forest = GridSearchCV(forest, {"randomforestclassifier": [RandomForestClassifier(2)]}, cv=2)
     first, second = (certify(forest, X, y, random_state=1).model.predict_proba(X) for _ in range(2))
     np.testing.assert_array_equal(first, second)
 

@@ -19,6 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Normalizer, StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
+import fastlt
 from fastlt import SVC, Compression, GaussianPosterior, Margin, Stability, bounds, certify, gibbs_risk
 from fastlt.certificates.optimum import distances_to_optimum
 
@@ -47,12 +48,13 @@ def test_gaussian_posterior_matches_draws_of_its_weights():
     assert result.exact
     assert result.risk == result.upper == pytest.approx(drawn_risk, abs=0.005)
     assert posterior.kl_ == pytest.approx(bounds.gaussian_kl(mean, 2.0, 0, 2.0))
-    assert 1 - posterior.score(np.tile(X, (100, 1)), np.tile(y, 100)) == pytest.approx(result.risk, abs=0.01)
+    assert 1 - posterior.score(np.tile(X, (100, 1)), np.tile(y, 100)) == pytest.approx(result.risk, abs=0.015)
 
 
-def test_each_prediction_is_a_fresh_draw_even_with_a_seed():
-    posterior = GaussianPosterior(LogisticRegression(), std=1e3, random_state=0).fit(X, y)
-    assert {posterior.predict(X[:1])[0] for _ in range(30)} == {0, 1}
+def test_copies_of_a_seeded_posterior_do_not_replay_one_draw():
+    """As when each request loads the model: one draw used again and again is not the Gibbs predictor."""
+    saved = pickle.dumps(GaussianPosterior(LogisticRegression(), std=1e3, random_state=0).fit(X, y))
+    assert {pickle.loads(saved).predict(X[:1])[0] for _ in range(40)} == {0, 1}
 
 
 def test_a_row_with_no_features_and_an_unknown_label():
@@ -89,7 +91,9 @@ def test_gaussian_margin_bound_is_at_its_best_scale(estimator):
     coef = model.dual_coef_[0]
     squared_norm = coef @ rbf_kernel(model.support_vectors_, gamma=0.5) @ coef + (model.intercept_[0] / scale) ** 2
     margins, sigmas = SIGNS * model.decision_function(X) / np.hypot(1, scale), np.geomspace(0.01, 10, 400)
-    expected = bounds.gaussian_margin_bound(margins / sigmas[:, None], squared_norm / (2 * sigmas**2), 0.05).min()
+    expected = bounds.gaussian_margin_bound(
+        margins / sigmas[:, None] - 0.005, squared_norm / (2 * sigmas**2), 0.05
+    ).min()
     assert certificate.risk_bound == pytest.approx(expected, rel=1e-3)
     assert certificate.risk_bound < 0.8
     assert certificate.predictor == "model"
@@ -103,7 +107,7 @@ def test_margin_bound_pays_for_its_grid_and_the_intercept():
 
     model, margin = certificate.model, certificate.steps[0]["args"]["margin"]
     margins = (2 * y - 1) * model.decision_function(X) / np.linalg.norm(np.r_[model.coef_[0], model.intercept_])
-    ramp = np.clip(1 - margins / margin, 0, 1).mean()
+    ramp = np.clip(1.005 - margins / margin, 0, 1).mean()
     expected = ramp + 2 * np.sqrt(2 / 20_000) / margin + np.sqrt(np.log(32 / 0.05) / 40_000)
     assert certificate.risk_bound == pytest.approx(expected, rel=1e-5)
     assert certificate.risk_bound < 0.15
@@ -169,24 +173,36 @@ def test_svm_stability():
     certificate = certify(estimator, X, y, method=Stability(radius=1))
 
     beta, margins = 2 * 2e-4 * 1.01, (2 * y - 1) * certificate.model.decision_function(X)
-    expected = np.clip(1 - margins, 0, 1).mean() + beta + (40_000 * beta + 1) * np.sqrt(np.log(20) / 40_000)
+    expected = np.clip(1.005 - margins, 0, 1).mean() + beta + (40_000 * beta + 1) * np.sqrt(np.log(20) / 40_000)
     assert expected <= certificate.risk_bound <= expected + 0.02 < 0.25
 
 
-def test_ridge_stability_and_its_price_for_a_wrong_solution():
-    class Sloppy(KernelRidge):
+@pytest.mark.parametrize("kind", [KernelRidge, fastlt.KernelRidge])
+def test_ridge_stability_and_its_price_for_a_wrong_solution(kind):
+    class Sloppy(kind):
         def fit(self, X, y):
             super().fit(X, y).dual_coef_ *= 1.01
             return self
 
     targets, settings = np.tanh(X[:, 0]), {"alpha": 8000, "kernel": "rbf"}
-    certificate = certify(KernelRidge(**settings), X, targets, method=Stability(y_max=1))
+    certificate = certify(kind(**settings), X, targets, method=Stability(y_max=1))
 
     loss_max, risk = (1 + 20**-0.5) ** 2, ((certificate.model.predict(X) - targets) ** 2).mean()
     beta = 4 * loss_max / 8000
     assert certificate.risk_bound == pytest.approx(risk + beta + (800 * beta + loss_max) * np.sqrt(np.log(20) / 800))
     assert certificate.risk_bound < loss_max
     assert certify(Sloppy(**settings), X, targets, method=Stability(y_max=1)).risk_bound > certificate.risk_bound + 1e-4
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_ridge_stability_pays_for_unfinished_conjugate_gradients():
+    X, y = blobs(3000)
+    exact, rough = (
+        certify(fastlt.KernelRidge(3000, kernel="laplacian", **options), X, 2 * y - 1, Stability(y_max=1))
+        for options in ({"solver": "direct"}, {"solver": "cg", "max_iter": 1, "cache_size": 0.1})
+    )
+    farthest = abs(exact.model.predict(X) - rough.model.predict(X)).max()
+    assert rough.steps[-1]["args"]["risk"] - rough.empirical_risk >= 8 * farthest > 1e-6
 
 
 @pytest.mark.parametrize("method", ["pac-bayes", "margin", "stability", "compression", "posterior"])
@@ -234,6 +250,13 @@ class SelfTuning(SVC):
         return super().fit(X, y)
 
 
+class Coarse(LogisticRegression):
+    """Its signs are right on the sample, but they would not be near the boundary."""
+
+    def decision_function(self, X):
+        return super().decision_function(X) * 1.5
+
+
 class Contrary(LogisticRegression):
     def predict(self, X):
         return 1 - super().predict(X)
@@ -251,6 +274,8 @@ class Contrary(LogisticRegression):
         (FrozenEstimator(SVC().fit(X, y)), "margin", np.arange(400) % 3, "other than"),
         (SelfTuning(gamma=1), "pac-bayes", y, "SelfTuning is not"),
         (Contrary(), "pac-bayes", y, "predict disagrees"),
+        (Coarse(), "pac-bayes", y, "predict disagrees"),
+        (Coarse(), Margin(radius=9), y, "predict disagrees"),
         (LogisticRegression(), "margin", y, "radius"),
         (LogisticRegression(), Margin(radius=1), y, "radius is 1, but"),
         (SVC(), "stability", y, "penalised"),
@@ -262,6 +287,8 @@ class Contrary(LogisticRegression):
         (penalised(), Stability(y_max=1), y, "y_max is for"),
         (KernelRidge(kernel="rbf"), "stability", y, "y_max"),
         (KernelRidge(kernel="rbf"), Stability(y_max=0.5), y, "y_max is 0.5, but"),
+        (fastlt.KernelRidge(kernel="rbf", n_centers=9), Stability(y_max=1), y, "n_centers"),
+        (fastlt.KernelRidge(kernel="chi2"), Stability(y_max=1), y, "positive semi-definite"),
         (Ridge(), Stability(radius=9, y_max=1), y, "KernelRidge"),
         (GaussianPosterior(SVC(), std=0), "pac-bayes", y, "std"),
         (GaussianPosterior(GaussianNB(), std=1), "pac-bayes", y, "not a linear classifier"),

@@ -5,11 +5,12 @@ import json
 import numpy as np
 import pytest
 from scipy import sparse, stats
+from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from fastlt import MLPClassifier, PacBayes, StochasticMLPClassifier, bounds, certify
+from fastlt import SVC, GaussianPosterior, MLPClassifier, PacBayes, StochasticMLPClassifier, bounds, certify
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -152,5 +153,17 @@ def test_frozen_network_and_holdout():
         certificate = certify(FrozenEstimator(model), X[300:], unseen, method, random_state=0)
         assert (certificate.predictor, certificate.n) == ("gibbs", 300)
         assert 1 / 3 <= certificate.empirical_risk < certificate.risk_bound < 0.7
-    with pytest.raises(ValueError, match="holdout, pac-bayes"):
-        certify(StochasticMLPClassifier(), X, LABELS, "compression")
+    for prediction in ("gibbs", "vote"):
+        with pytest.raises(ValueError, match="holdout, pac-bayes"):
+            certify(StochasticMLPClassifier(prediction=prediction), X, LABELS, "compression")
+
+
+@pytest.mark.parametrize(
+    "final",
+    [StochasticMLPClassifier(5, prior="random", prior_std=1, max_iter=1), GaussianPosterior(SVC(), std=50)],
+    ids=["network", "gaussian"],
+)
+def test_one_seed_gives_one_holdout_of_a_random_predictor(final):
+    pipeline = make_pipeline(StandardScaler(), final)
+    for estimator in (pipeline, FrozenEstimator(clone(pipeline).fit(X, LABELS > 0))):
+        assert len({certify(estimator, X, LABELS > 0, random_state=0).risk_bound for _ in range(5)}) == 1

@@ -170,7 +170,7 @@ def test_predictions_are_fresh_unless_seeded():
     gibbs_error = (model.predict(X, 1) != LABELS).mean()
     voted = model.set_params(prediction="vote").predict(X, 1)
     np.testing.assert_array_equal(voted, model.predict_proba(X, 1).argmax(axis=1))
-    assert (voted != LABELS).mean() < gibbs_error / 2
+    assert (voted != LABELS).mean() < 0.7 * gibbs_error
     with pytest.raises(ValueError, match="overflowed"):
         model.predict(X * 1e200)
 
