@@ -34,6 +34,7 @@ _HOMES = {
     "kernel_matmul": "fastlt.kernels",
     "load": "fastlt.io",
     "nn": "fastlt.nn",
+    "plot": "fastlt.plot",
     "save": "fastlt.io",
 }
 __all__ = sorted(_HOMES)
