@@ -1,22 +1,58 @@
-"""The `race` fixture, which times fastlt and its peers in turn, and the table of ratios that ends a run."""
+"""The `race` fixture, which times fastlt and its peers in turn, and the options that select, save and compare."""
 
 import math
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from benchmarks import results
+
 _SECONDS_A_CONTENDER = 1.0  # after which it gets no more turns
 _MOST_TURNS = 3
 _SHORTEST_TURN = 0.02  # quicker calls are repeated within a turn
 _SETTLE = 0.1  # BLAS and OpenMP threads spin for a while after a call, and would slow the next contender
-_results = []
+_RUN = pytest.StashKey[results.Run]()
+# Synthetic workloads, one or two of each kind, that together take a few minutes even from an empty compile cache.
+QUICK = {
+    "test_gram_rbf[54-float32]",
+    "test_gram_rbf[784-float32]",
+    "test_gram_every_kernel[poly-float64]",
+    "test_gram_small[100]",
+    "test_gram_sparse[rbf]",
+    "test_kernel_matmul[16-1-float32]",
+    "test_svc_fit_synthetic[20000x8]",
+    "test_svc_fit_synthetic[10000x8_five_classes]",
+    "test_svc_fit_small[200]",
+    "test_svc_predict[10000x8_five_classes]",
+    "test_svc_predict_one_row[20000x8]",
+    "test_mlp_fit[synthetic_small-adam]",
+    "test_mlp_defaults[300-adam]",
+    "test_mlp_predict[synthetic_wide-100000]",
+    "test_stochastic_against_plain[synthetic_small]",
+}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--data", type=Path, help="folder of real data sets, as described in docs/benchmarks.md")
+    add = parser.getgroup("fastlt").addoption
+    add("--data", type=Path, help="folder of real data sets, as described in docs/benchmarks.md")
+    add("--quick", action="store_true", help="only a few synthetic workloads of each kind")
+    add("--save", type=Path, help="add the results to this JSON file (default: one in .benchmarks, named by commit)")
+    add("--compare", type=Path, help="earlier results; the run fails if a ratio has fallen clearly below theirs")
+
+
+def pytest_configure(config):
+    try:
+        config.stash[_RUN] = results.Run(config.getoption("--save"), config.getoption("--compare"))
+    except (OSError, ValueError) as error:
+        raise pytest.UsageError(error) from error
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[item for item in items if item.name not in QUICK])
+        items[:] = [item for item in items if item.name in QUICK]
 
 
 @pytest.fixture(scope="session")
@@ -85,24 +121,29 @@ def race(benchmark, request):
             throughput=f"{work / fastlt.best:.3g} {unit}/s",
             quality=[float(quality(contenders[name].result)) for name in ("fastlt", best_peer)] if quality else None,
         )
-        _results.append((request.node.originalname, request.node.name, benchmark.extra_info))
+        request.node.user_properties.append(("race", dict(benchmark.extra_info)))
         return {name: contender.result for name, contender in contenders.items()}
 
     return run
 
 
-def pytest_terminal_summary(terminalreporter):
-    if not _results:
-        return
-    terminalreporter.section("fastlt against the fastest peer (best times, in seconds)")
-    ratios = defaultdict(list)
-    for family, name, info in _results:
-        ratios[family].append(info["ratio"])
-        times = ", ".join(f"{who} {seconds:.3g}" for who, seconds in reversed(info["seconds"].items()))
-        quality = " | quality {:.4f} vs {:.4f}".format(*info["quality"]) if info["quality"] else ""
-        terminalreporter.line(
-            f"{name.removeprefix('test_'):44} {info['ratio']:6.2f}x | {info['throughput']} | {times}{quality}"
-        )
-    for family, values in ratios.items():
-        mean = math.exp(np.log(values).mean())
-        terminalreporter.line(f"{family.removeprefix('test_')}: geometric mean {mean:.1f}x, worst {min(values):.1f}x")
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A time counts only once its benchmark has checked that the work was equal."""
+    report = yield
+    if report.when == "call" and not report.skipped:
+        measured = dict(item.user_properties).get("race") if report.passed else None
+        item.config.stash[_RUN].record(item.path.stem, item.name, measured)
+    return report
+
+
+def pytest_sessionfinish(session):
+    if session.config.stash[_RUN].regressions() and session.exitstatus == pytest.ExitCode.OK:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter, config):
+    if (run := config.stash[_RUN]).measured:
+        terminalreporter.section("fastlt against the fastest peer (best times, in seconds)")
+        terminalreporter.line("\n".join(run.summary()))
