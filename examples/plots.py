@@ -1,8 +1,10 @@
 """Each of fastlt's plots, written to plots.png. Needs the `plot` extra."""
 
+from pathlib import Path
+
 from matplotlib import pyplot
 from sklearn.datasets import load_digits, make_moons
-from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.model_selection import train_test_split
 
 import fastlt
 
@@ -19,10 +21,11 @@ networks = {
 }
 fastlt.plot.loss_curves(networks, ax=losses)
 
-search = GridSearchCV(fastlt.SVC(), {"C": [0.1, 1, 10, 100], "gamma": [0.01, 0.03, 0.1, 0.3, 1]}, cv=3).fit(X, y)
+search = fastlt.SVCCV(Cs=[0.1, 1, 10, 100], gammas=[0.01, 0.03, 0.1, 0.3, 1], cv=3).fit(X, y)
 fastlt.plot.cv_heatmap(search, ax=grid)
 
 model, methods = fastlt.SVC(C=10, gamma=0.25), ["holdout", "compression"]
 fastlt.plot.bounds_against_n(model, X, y, X_test, y_test, methods=methods, random_state=0, ax=bounds)
 
 figure.savefig("plots.png")
+print(f"Wrote plots.png, {Path('plots.png').stat().st_size // 1000} kB")

@@ -12,6 +12,7 @@ ESTIMATORS = {
     "SVR": fastlt.SVR(),
     "NuSVR": fastlt.NuSVR(),
     "OneClassSVM": fastlt.OneClassSVM(),
+    "SVCCV": fastlt.SVCCV(Cs=range(1, 3), gammas=["scale", 0.1], cv=2),
     "KernelRidge": fastlt.KernelRidge(kernel="rbf"),
     "MLPClassifier": fastlt.MLPClassifier(early_stopping=True, **NETWORK),
     "MLPRegressor": fastlt.MLPRegressor(**NETWORK),

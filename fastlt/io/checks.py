@@ -95,6 +95,11 @@ def kernel_ridge(model: Any) -> None:
         _expansion_fits(model, targets[0] if targets else 1)
 
 
+def search(model: Any) -> None:
+    _require(model.n_features_in_ == model.best_estimator_.n_features_in_, "best_estimator_ has other features")
+    _require(0 <= model.best_index_ < len(model.cv_results_["params"]), "best_index_ is out of range")
+
+
 def _network(model: Any, coefs: str, intercepts: str, outputs: int) -> list[int]:
     sizes = [model.n_features_in_]
     for coef, intercept in zip(getattr(model, coefs), getattr(model, intercepts), strict=True):

@@ -147,13 +147,14 @@ def _splitter(name: str, **defaults: Any) -> Foreign:
 _INPUT = _fields("n_features_in_ feature_names_in_")
 _SVM = _fields(
     "support_ support_vectors_ n_support_ dual_coef_ intercept_ shape_fit_ fit_status_ n_iter_ dual_objective_ "
-    "duality_gap_ margin_ device_",
+    "duality_gap_ margin_ device_ resumed_",
     kernel="_kernel",
     gamma="_gamma",
     expansion="_evaluator",
 )
 _SVC = _SVM | _fields("classes_ class_weight_ probA_ probB_", weighted_classes="_weighted_classes")
-_RIDGE = _fields("X_fit_ dual_coef_ solver_ n_iter_ device_", gamma="_gamma", expansion="_evaluator")
+_RIDGE = _fields("X_fit_ dual_coef_ solver_ n_iter_ device_ resumed_", gamma="_gamma", expansion="_evaluator")
+_SEARCH = _fields("best_estimator_ best_params_ best_score_ best_index_ cv_results_ n_splits_ device_")
 _MLP = _fields(
     "coefs_ intercepts_ n_layers_ n_outputs_ out_activation_ n_iter_ t_ loss_ loss_curve_ best_loss_ "
     "validation_scores_ best_validation_score_ device_",
@@ -181,6 +182,7 @@ _KINDS = [
     _svm("SVR", _SVM, checks.kernel_machine),
     _svm("NuSVR", _SVM, checks.kernel_machine),
     _svm("OneClassSVM", _SVM | _fields("offset_"), checks.kernel_machine),
+    _ours("SVCCV", _SEARCH | _fields("classes_ n_iter_"), checks.search),
     _ours("KernelRidge", _RIDGE, checks.kernel_ridge),
     _ours("MLPClassifier", _MLP | _MLP_LABELS, checks.mlp),
     _ours("MLPRegressor", _MLP, checks.mlp),

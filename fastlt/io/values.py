@@ -71,7 +71,7 @@ def _objection(value: Any) -> str:
     if hasattr(value, "best_estimator_"):
         return f"the format does not hold {name}. Save its best_estimator_."
     if callable(value):
-        return "it is a function, and a saved file holds no code. Use a built-in or precomputed kernel, or pickle."
+        return "it is a function, and a saved file holds no code. Use one of the built-in choices, or pickle."
     return f"the format does not hold {name}, only fastlt's own classes and {', '.join(kinds.FOREIGN)}. Use pickle."
 
 

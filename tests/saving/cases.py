@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from sklearn import preprocessing
+from scipy import sparse
+from sklearn import model_selection, preprocessing
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import make_pipeline
 
@@ -30,14 +31,19 @@ def pipeline():
 
 
 def sparse_svc():
-    from scipy import sparse
-
     return fastlt.SVC(class_weight={0: 2.0}).fit(sparse.csr_array(X), y)
+
+
+def splitters():
+    names = ("KFold", "StratifiedKFold", "GroupKFold", "ShuffleSplit", "StratifiedShuffleSplit", "TimeSeriesSplit")
+    ways = [*(getattr(model_selection, name)(3) for name in names), model_selection.LeaveOneOut()]
+    return fastlt.MajorityVote([fastlt.SVCCV(cv=cv) for cv in ways], random_state=np.random.default_rng(0))
 
 
 CASES = {name: partial(fitted, model) for name, model in ESTIMATORS.items()} | {
     "Pipeline": pipeline,
     "FrozenEstimator": lambda: FrozenEstimator(sparse_svc()),
+    "unfitted_splitters": splitters,
     "Certificate": lambda: fastlt.certify(fastlt.SVC(), X, y, random_state=0),
 }
 
@@ -45,6 +51,8 @@ CASES = {name: partial(fitted, model) for name, model in ESTIMATORS.items()} | {
 def answers_of(content):
     """On rows that must never change, as the kept answers are for them."""
     model = content.model if isinstance(content, fastlt.Certificate) else content
+    if not hasattr(model, "n_features_in_"):
+        return {}
     rows = np.arange(24.0).reshape(6, 4) * 7 % 5.5
     results = answers(model, frame(rows) if hasattr(model, "feature_names_in_") else rows)
     if isinstance(content, fastlt.Certificate):

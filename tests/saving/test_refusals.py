@@ -181,6 +181,8 @@ def test_a_file_from_a_big_endian_machine(path):
     np.testing.assert_equal(answers_of(fastlt.load(path)), answers_of(CASES["SVC"]()))
 
 
-def test_a_pipelines_cache_folder_stays_behind(path):
-    fastlt.save(make_pipeline(fastlt.SVC(), memory=str(path.parent)), path)
-    assert fastlt.load(path).memory is None
+def test_paths_of_caches_and_checkpoints_stay_behind(path):
+    model = make_pipeline(fastlt.SVC(checkpoint=path.parent / "progress"), memory=str(path.parent / "cache"))
+    fastlt.save(model.fit(X, y), path)
+    loaded = fastlt.load(path)
+    assert (loaded.memory, loaded[0].checkpoint, loaded[0].resumed_) == (None, None, False)

@@ -1,7 +1,9 @@
 """Whatever is saved comes back whole: every attribute, not only those that the format lists."""
 
+import ast
 import inspect
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -90,6 +92,15 @@ def test_every_public_estimator_has_a_kind_and_a_case():
     public = [getattr(fastlt, name) for name in fastlt.__all__]
     names = {found.__name__ for found in public if inspect.isclass(found) and issubclass(found, BaseEstimator)}
     assert names == ESTIMATORS.keys() and names <= KINDS.keys()
+
+
+def test_every_public_attribute_in_the_source_is_stored():
+    """Even one that only rare settings bring about."""
+    sources = (path.read_text("utf-8") for path in Path(fastlt.__file__).parent.glob("estimators/*.py"))
+    nodes = (node for source in sources for node in ast.walk(ast.parse(source)))
+    assigned = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
+    stored = {attribute for kind in KINDS.values() for attribute in kind.state.values()}
+    assert not {name for name in assigned - stored if name.endswith("_") and not name.startswith("_")}
 
 
 @pytest.mark.parametrize("name", CASES)
