@@ -1,11 +1,13 @@
 """Every public call gives the clean array's result for input as users have it, and leaves that input alone."""
 
 import copy
+import sys
 from functools import cache, partial
 
 import numpy as np
 import pandas as pd
 import pytest
+from numba.core.dispatcher import Dispatcher
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.utils.validation import has_fit_parameter
@@ -49,6 +51,13 @@ def repeated_entries(values):
     return sparse.coo_array((np.tile(half.data, 2), np.tile(half.coords, 2)), values.shape)
 
 
+def untidy_csr(values):
+    """Columns in reverse order, 64-bit indices, and buffers that cannot be written."""
+    matrix = sparse.csr_array(values[:, ::-1])
+    parts = matrix.data, values.shape[1] - 1 - matrix.indices.astype(np.int64), matrix.indptr.astype(np.int64)
+    return sparse.csr_array(tuple(map(read_only, parts)), values.shape)
+
+
 # Each takes a matrix or a vector of zeros and ones, or of other small whole numbers.
 FORMS = {
     "list": np.ndarray.tolist,
@@ -65,6 +74,7 @@ FORMS = {
     "torch_with_gradients": lambda values: tensor(values, requires_grad=values.dtype.kind == "f"),
     **{name: in_format(getattr(sparse, f"{name}_array")) for name in ("csr", "csc", "coo", "bsr", "dia", "dok", "lil")},
     "csc_matrix": in_format(sparse.csc_matrix),
+    "untidy_csr": in_format(untidy_csr),
     "coo_with_repeats": in_format(repeated_entries),
 }
 X = np.random.default_rng(0).integers(2, size=(48, 7)).astype(np.float64)
@@ -77,7 +87,7 @@ def fit_and_answer(model, form):
     weighted = has_fit_parameter(model, "sample_weight")
     model = clone(model).fit(form(X), form(y), **({"sample_weight": form(WEIGHTS)} if weighted else {}))
     results = list(answers(model, form(X)).values())
-    if hasattr(model, "score") and not isinstance(model, fastlt.StochasticMLPClassifier):
+    if hasattr(model, "score") and getattr(model, "predictor_kind", "") != "gibbs":
         results.append(model.score(form(X), form(y)))
     return results
 
@@ -126,6 +136,23 @@ CALLS = {
 @cache
 def clean_results(call):
     return CALLS[call](np.copy)
+
+
+def compiled_signatures():
+    modules = [module for name, module in sys.modules.items() if name.startswith("fastlt.backends.cpu")]
+    found = (value for module in modules for value in vars(module).values() if isinstance(value, Dispatcher))
+    return {(function, signature) for function in found for signature in function.signatures}
+
+
+def test_layout_and_write_flag_compile_nothing_new():
+    """Goes first, since the table below would compile them too."""
+    for call in CALLS:
+        clean_results(call)
+    before = compiled_signatures()
+    for call in ("gram", "kernel_matmul", "loss_and_gradients", *ESTIMATORS):
+        for form in ("fortran", "strided", "read_only", "unaligned"):
+            CALLS[call](FORMS[form])
+    assert before and compiled_signatures() == before
 
 
 def contents(given):

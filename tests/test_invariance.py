@@ -41,6 +41,15 @@ def test_row_order_origin_and_format(name, n, d, log_gamma):
         np.testing.assert_allclose(scores(model.fit(rows[order], y[order]), rows), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_whole_weights_are_repeats_and_zero_is_absence(name):
+    model = clone(MODELS[name]).set_params(gamma=0.3)
+    X, y = noisy_curve(60) if is_regressor(model) else noisy_classes(60, classes=3)
+    weights = np.random.default_rng(0).integers(4, size=60)
+    expected = scores(model.fit(X.repeat(weights, axis=0), y.repeat(weights)), X)
+    np.testing.assert_allclose(scores(model.fit(X, y, weights), X), expected, atol=1e-5)
+
+
 def coefficients_and_sums(model, X):
     beta = np.zeros(len(X))
     beta[model.support_] = model.dual_coef_[0]

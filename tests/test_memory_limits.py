@@ -1,12 +1,16 @@
-"""A request that cannot fit is refused before any work, with the size that it needs."""
+"""A request that cannot fit is refused before any work, with the size that it needs. Fits leak nothing."""
 
+import gc
 import os
+import tracemalloc
 
 import numpy as np
 import pytest
 from scipy import sparse
+from sklearn.base import clone
 
 import fastlt
+from tests.models import ESTIMATORS, sample_for
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sysconf"), reason="Windows refuses by itself")
 
@@ -31,3 +35,22 @@ def test_refused_within_a_containers_limit(gigabytes, tmp_path, monkeypatch):
     monkeypatch.setattr("fastlt.limits._CONTAINER_LIMITS", limits)
     with pytest.raises(MemoryError, match=f"needs {gigabytes:.1f} GB, but this machine has 0.5 GB"):
         REQUESTS[gigabytes]()
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_memory_does_not_grow_across_fits(name):
+    model = clone(ESTIMATORS[name])
+    rows, targets = sample_for(model, n=500, d=30)
+    model.fit(rows, targets).predict(rows)
+    held = []
+    tracemalloc.start()
+    try:
+        for fits in (1, 5):
+            for _ in range(fits):
+                model.fit(rows.copy(), targets).predict(rows)
+            gc.collect()
+            held.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert held[1] - held[0] < rows.nbytes / 2
