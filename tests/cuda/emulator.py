@@ -47,6 +47,7 @@ _PURE = {
     ".pragma": lambda: None,
     "max.NaN.f32": np.maximum,
     "min.NaN.f32": np.minimum,
+    "div.approx.ftz.f32": np.divide,
     "sqrt.approx.f32": np.sqrt,
     "ex2.approx.ftz.f32": np.exp2,
     **{f"__nv_{name}{f}": getattr(np, name) for name in ("fabs", "sqrt", "exp2", "expm1", "log") for f in ("", "f")},

@@ -17,7 +17,7 @@ from fastlt.backends.interface import Matrix
 from fastlt.formulas.kernels import Kernel
 
 _CAPACITIES = (128, 256, 512, 1024)  # of a working set
-_VARIABLES_A_THREAD = 4
+_VARIABLES_A_THREAD = 8
 _ROUNDS = 8  # in one call
 _REDUCTION = 0.1  # of the violation within a working set
 _BLOCK_SHAPES = {"float32": Shape(64, 64, 32, 32, 2), "float64": Shape(64, 64, 32, 32, 2)}

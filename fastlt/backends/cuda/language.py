@@ -71,7 +71,11 @@ class Scalar(Value):
         """The number of an int64's lowest set bit."""
         return self.call("__nv_ffsll", returns=I32) - 1
 
-    # The two approximate instructions are good to 2 units in the last place.
+    # The approximate instructions are good to 2 units in the last place.
+    def rough_quotient(self, divisor: Self) -> Self:
+        """For a divisor between 2**-126 and 2**126."""
+        return self.instruction("div.approx.ftz.f32", divisor) if self.element == F32 else self / divisor
+
     def sqrt(self) -> Self:
         return self.instruction("sqrt.approx.f32") if self.element == F32 else self._library("sqrt")
 
@@ -100,6 +104,11 @@ class Pointer:
         offset = code.integer(index).cast(I64) * code.integer(stride * size_of(self.element)).cast(I64)
         start = builder.bitcast(self.llvm, ir.IntType(8).as_pointer(self.llvm.type.addrspace))
         return Pointer(code, builder.bitcast(builder.gep(start, [offset.llvm]), self.llvm.type), self.element)
+
+    def kept(self) -> "Pointer":
+        """See `Code.kept`. Only for global memory."""
+        address = Scalar(self.code.builder, self.code.builder.ptrtoint(self.llvm, I64))
+        return pointer_to(self.code, self.code.kept(address), self.element)
 
     def __getitem__(self, index: Any) -> Any:
         return self.load(index, 1)[0]
@@ -279,6 +288,10 @@ class Code(routines.Code):
     def uniform(self, value: Any) -> Any:
         """A value that all lanes have loaded alike. Knowing that, the compiler need not guard branches on it."""
         return self.shuffle(value, 0)
+
+    def kept(self, value: Any) -> Any:
+        """The same value, held in a register where the compiler would work it out again in each turn of a loop."""
+        return self.shuffle(value, self.lane)
 
     def warp_integers(self, operation: str, value: Any) -> Any:
         """The "add", "min" or "max" of the warp's int32 values, in one instruction."""
