@@ -8,19 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fastlt import (
-    SVC,
-    SVR,
-    KernelOperator,
-    KernelRidge,
-    MLPClassifier,
-    MLPRegressor,
-    NuSVC,
-    NuSVR,
-    OneClassSVM,
-    gram,
-    kernel_matmul,
-)
+import fastlt
+from fastlt import SVC, KernelOperator, gram, kernel_matmul
 from fastlt.backends.cuda import arrays, driver, foreign
 from tests.cuda.devices import needs_gpu, real_gpu
 from tests.reference import kernel_matrix
@@ -99,15 +88,16 @@ ESTIMATORS = {
     "svc": SVC(tol=1e-5),
     "linear_svc": SVC(kernel="linear", tol=1e-5, C=0.1),
     "precomputed_svc": SVC(kernel="precomputed", tol=1e-5),
-    "nu_svc": NuSVC(nu=0.3, tol=1e-6),
-    "svr": SVR(tol=1e-5),
-    "nu_svr": NuSVR(tol=1e-5),
-    "one_class": OneClassSVM(tol=1e-5),
-    "ridge": KernelRidge(kernel="rbf"),
-    "linear_ridge": KernelRidge(solver="cg", tol=1e-6),
-    "ridge_on_centres": KernelRidge(kernel="rbf", n_centers=9, tol=1e-6, random_state=0),
-    "classifier": MLPClassifier(5, max_iter=2, random_state=0, early_stopping=True),
-    "regressor": MLPRegressor(hidden_layer_sizes=5, max_iter=2, random_state=0),
+    "svc_cv": fastlt.SVCCV(Cs=[0.1, 1], cv=2, tol=1e-5),
+    "nu_svc": fastlt.NuSVC(nu=0.3, tol=1e-6),
+    "svr": fastlt.SVR(tol=1e-5),
+    "nu_svr": fastlt.NuSVR(tol=1e-5),
+    "one_class": fastlt.OneClassSVM(tol=1e-5),
+    "ridge": fastlt.KernelRidge(kernel="rbf"),
+    "linear_ridge": fastlt.KernelRidge(solver="cg", tol=1e-6),
+    "ridge_on_centres": fastlt.KernelRidge(kernel="rbf", n_centers=9, tol=1e-6, random_state=0),
+    "classifier": fastlt.MLPClassifier(5, max_iter=2, random_state=0, early_stopping=True),
+    "regressor": fastlt.MLPRegressor(hidden_layer_sizes=5, max_iter=2, random_state=0),
 }
 
 

@@ -8,6 +8,7 @@ from fastlt.backends.dual import DualProblems
 from fastlt.formulas.kernels import Kernel
 from fastlt.solvers.dual import Options, solve_dual
 from tests.cuda.devices import cases, real_gpu
+from tests.large import test_checkpoints as checkpoints
 from tests.reference import kernel_matrix
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -100,6 +101,16 @@ def test_max_iter_binds_and_fits_repeat_exactly():
         first, second = (SVC(device="cuda", max_iter=70, cache_size=0.1).fit(X, y) for _ in range(2))
     assert first.n_iter_.tolist() == [70]
     np.testing.assert_array_equal(first.dual_coef_, second.dual_coef_)
+
+
+def test_an_interrupted_fit_resumes_to_the_same_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr("fastlt.backends.cuda.dual_state._ROUNDS", 1)
+    X, y = blobs(ROWS)
+    expected = SVC(device="cuda", tol=0.3, cache_size=0.1, intercept="penalised").fit(X, y)
+    model = checkpoints.saving(expected, tmp_path)
+    checkpoints.writes_of(model, X, y, interrupt_at=1)
+    assert model.fit(X, y).resumed_
+    checkpoints.assert_same_model(model, expected)
 
 
 def test_a_fit_gives_its_memory_back_and_one_too_large_never_starts(emulator):

@@ -75,7 +75,7 @@ class CudaDualState:
         scratch_bytes: float,
     ) -> None:
         self._device, self._kernel, self._problems, self._scratch_bytes = device, kernel, problems, scratch_bytes
-        self._groups = 2 if (problems.bounds[1::GROUPS] < problems.bounds[2::GROUPS]).any() else 1
+        self._groups = problems.groups
         self._slack_weight = -1.0 if problems.intercept_weight is None else problems.intercept_weight
         self._largest, variables = int(problems.sizes.max()), len(problems.rows)
         matrices.check_size((variables, X.shape[1]))
@@ -114,7 +114,6 @@ class CudaDualState:
     def _plan(self, precision: Any) -> None:
         """The largest working sets that are of use, and that leave room for a problem on every multiprocessor."""
         device, count, self._tiles = self._device, self._problems.count, self._values_in(precision)
-        self._waves: list[Any] = []
         for capacity in _CAPACITIES:
             fitting = int(min(self._scratch_bytes / (capacity**2 * self._tiles.dtype.itemsize), count, MAX_GRID_Y))
             if capacity == _CAPACITIES[0] or fitting >= min(count, device.multiprocessors):
@@ -126,33 +125,23 @@ class CudaDualState:
         def integers(*shape: int) -> Array:
             return arrays.zeros(device, shape, np.int32)
 
-        self._status, self._blocks = (
-            arrays.empty(device, (count, STATUS), np.float64),
-            arrays.empty(device, (wave, capacity, capacity), dtype),
-        )
+        self._status = arrays.empty(device, (count, STATUS), np.float64)
+        self._blocks = arrays.empty(device, (wave, capacity, capacity), dtype)
         shape = wave, GROUPS, 2, capacity
         self._buckets = arrays.empty(device, shape, np.float64), integers(*shape)
-        self._moves = (
-            integers(wave, len(Job._fields)),
-            integers(wave, capacity),
-            arrays.empty(device, (wave, capacity), dtype),
-        )
-        own = (
-            self._status,
-            self._slack,
-            integers(count, capacity),
-            integers(count, capacity),
-            integers(count),
-            integers(count, 2),
-        )
-        for first in range(0, count, wave):
-            self._waves.append(
-                working_sets.Problems(self._bounds[GROUPS * first :], *(a[first : first + wave] for a in own))
-            )
+        weights = arrays.empty(device, (wave, capacity), dtype)
+        self._moves = integers(wave, len(Job._fields)), integers(wave, capacity), weights
+        members, newcomers = integers(count, capacity), integers(count, 2)
+        self._last_sets = {"members": members, "newcomers": newcomers, "is_newcomer": self._variables.is_newcomer}
         self._variables.is_newcomer.clear()
+        own = self._status, self._slack, members, integers(count, capacity), integers(count), newcomers
+        self._waves: list[Any] = [
+            working_sets.Problems(self._bounds[GROUPS * first :], *(a[first : first + wave] for a in own))
+            for first in range(0, count, wave)
+        ]
 
     def _set_slack(self, beta: np.ndarray) -> None:
-        self._slack.set(-np.add.reduceat(beta, self._problems.bounds[:-1:GROUPS]))
+        self._slack.set(-self._problems.sums(beta))
 
     def move_to(self, beta: np.ndarray, gradient: np.ndarray) -> None:
         self._variables.beta.set(beta)
@@ -163,11 +152,15 @@ class CudaDualState:
         return self._variables.beta.get(), self._variables.gradient.get()
 
     def snapshot(self) -> dict[str, np.ndarray]:
-        """The working sets are left out, so a resumed solve takes another path to the same optimum."""
-        return dict(zip(("beta", "gradient"), self.point(), strict=True))
+        held = {"beta": self._variables.beta, "gradient": self._variables.gradient, "slack": self._slack}
+        return {name: array.get() for name, array in (held | self._last_sets).items()}
 
     def resume(self, snapshot: dict[str, np.ndarray]) -> None:
         self.move_to(snapshot["beta"], snapshot["gradient"])
+        self._slack.set(snapshot["slack"])
+        if snapshot["members"].shape[1] == self._capacity:  # another GPU may have had sets of another size
+            for name, array in self._last_sets.items():
+                array.set(snapshot[name])
 
     def promote(self) -> None:
         self._plan(np.float64)
