@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastlt.backends.placement import is_on_gpu
+from fastlt.backends.placement import is_indirect
 from fastlt.formulas.kernels import Kernel
 
 _SAMPLE_ROWS = 63
@@ -19,7 +19,7 @@ def sample_rows(X: Any, count: int = _SAMPLE_ROWS) -> Any:
     """Up to `count` rows spread over X, on the host. They steer only the speed and the rounding of a result."""
     n = X.shape[0]
     if n <= count:
-        return X[np.arange(n)] if is_on_gpu(X) else X
+        return X[np.arange(n)] if is_indirect(X) else X
     return X[np.arange(count) * (n - 1) // (count - 1)]
 
 

@@ -10,7 +10,8 @@ from fastlt.backends.network import NetworkBackend
 from fastlt.formulas.kernels import Kernel
 
 # Finite float32 or float64 rows: a C-ordered array, or CSR with sorted indices and no duplicates. The CUDA back end
-# also takes a `DeviceMatrix`, which has a shape and a dtype, and gives rows by slice or by number.
+# also takes a `DeviceMatrix`, which has a shape and a dtype, and gives rows by slice or by number. So do
+# `BlockRows`, in a memory map or on a cluster.
 Matrix = Any
 
 
@@ -20,6 +21,9 @@ class KernelOverflowError(ValueError):
             "kernel values are not finite: the data or the kernel's parameters are too large, or a negative number is "
             "raised to a fractional degree. Scale the data, or lower gamma, coef0 or degree"
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # so that it can come back from another process
 
 
 class Groups(NamedTuple):

@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 import numpy as np
 from scipy import sparse
 from sklearn import get_config
+from sklearn.base import is_classifier
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_X_y, validate_data
 
 from fastlt.backends.interface import Matrix
-from fastlt.backends.placement import is_on_gpu, to_host, unwrapped
-from fastlt.inputs import as_matrix, is_clean, tidy
+from fastlt.backends.placement import is_dask, is_indirect, is_on_gpu, to_host
+from fastlt.inputs import as_matrix, is_clean, tidy, within_reach
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 
@@ -32,6 +33,11 @@ class ScoresOnHost:
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy for a classifier, and R^2 for a regressor."""
+        if is_dask(X):  # the metrics would compute the predictions several times
+            from sklearn.metrics import accuracy_score, r2_score
+
+            metric, answers = accuracy_score if is_classifier(self) else r2_score, self.predict(X)  # type: ignore[attr-defined]
+            return float(metric(to_host(y), answers.compute(), sample_weight=to_host(sample_weight)))
         X = as_matrix(X) if is_on_gpu(X) else X  # predictions for a `Matrix` come back as NumPy arrays
         return super().score(X, to_host(y), to_host(sample_weight))  # type: ignore[misc]
 
@@ -60,14 +66,14 @@ def all_or_nothing(fit: Fit) -> Fit:
 
 def checked_rows(estimator: Any, X: Any, *, reset: bool) -> Matrix:
     """X as a `Matrix`; its width and feature names are recorded (`reset`) or compared with those recorded."""
-    if is_on_gpu(X):
+    if is_indirect(X):
         return validate_data(estimator, as_matrix(X), reset=reset, skip_check_array=True)
     if is_clean(X) and not hasattr(estimator, "feature_names_in_"):
         if reset:
             estimator.n_features_in_ = X.shape[1]
         if estimator.n_features_in_ == X.shape[1]:
             return X
-    return tidy(validate_data(estimator, unwrapped(X), reset=reset, **_MATRIX))
+    return tidy(validate_data(estimator, within_reach(X), reset=reset, **_MATRIX))
 
 
 def checked_sample(
@@ -75,7 +81,7 @@ def checked_sample(
 ) -> tuple[Matrix, np.ndarray]:
     """Training rows and their targets."""
     y = to_host(y)
-    if is_on_gpu(X):  # scikit-learn checks y against a stand-in with as many rows
+    if is_indirect(X):  # scikit-learn checks y against a stand-in with as many rows
         X = as_matrix(X)
         y = check_X_y(np.zeros((len(X), 1)), y, estimator=estimator, **target_options)[1]
         return checked_rows(estimator, X, reset=reset), y
@@ -85,7 +91,7 @@ def checked_sample(
             estimator.n_features_in_ = X.shape[1]
         if estimator.n_features_in_ == X.shape[1]:
             return X, y
-    X, y = validate_data(estimator, unwrapped(X), y, reset=reset, **_MATRIX, **target_options)
+    X, y = validate_data(estimator, within_reach(X), y, reset=reset, **_MATRIX, **target_options)
     return tidy(X), y
 
 

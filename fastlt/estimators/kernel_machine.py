@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar
 
@@ -15,14 +16,15 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import _num_samples, check_is_fitted
 
 from fastlt.backends import select_backend
+from fastlt.backends.blocks.rows import BlockRows
 from fastlt.backends.cpu.survey import variance
 from fastlt.backends.dual import DualProblems
 from fastlt.backends.interface import Expansion, Groups, KernelOverflowError, Matrix
-from fastlt.backends.placement import device_for_prediction, is_on_gpu
+from fastlt.backends.placement import device_for_prediction, is_indirect, is_on_gpu
 from fastlt.estimators.checkpointing import CHECKPOINT_CONSTRAINTS, Checkpointed
 from fastlt.estimators.conventions import BACKEND_CONSTRAINTS, as_public_sparse, checked_rows, checked_sample
 from fastlt.formulas.kernels import KERNEL_NAMES, Kernel
-from fastlt.inputs import as_matrix, make_kernel
+from fastlt.inputs import as_matrix, by_blocks, make_kernel, refuse_dask
 from fastlt.solvers.dual import DualSolution, Options, solve_dual
 from fastlt.solvers.dual_records import solution_fields, solution_record
 from fastlt.solvers.one_vs_one import pair_weights
@@ -71,15 +73,22 @@ class Evaluator:
                 return self._expansion(self._kernel, np.float32, device, n_jobs, X)(X)
         return self._expansion(self._kernel, np.float64, device, n_jobs, X)(X)
 
+    def on_rows(self, X: Matrix, rows: np.ndarray, device: str, n_jobs: int | None) -> np.ndarray:
+        """Of X[rows], where they lie."""
+        if not isinstance(X, BlockRows):
+            return self(X[rows], device, n_jobs)
+        distinct, order = np.unique(rows, return_inverse=True)
+        return X.map(lambda threads: partial(self, device="cpu", n_jobs=threads), distinct)[order]
+
     def _expansion(
         self, kernel: Kernel, precision: Any, device: str | None, n_jobs: int | None, X: Matrix
     ) -> Expansion:
         key = (precision, device, n_jobs, X.device if is_on_gpu(X) else None)
         if key not in self._expansions:
-            backend = select_backend(device_for_prediction(device), n_jobs, X)
-            self._expansions[key] = backend.expansion(
-                kernel, self.vectors, self._coefficients.T, precision, self._groups
-            )
+            device = "cuda" if is_on_gpu(X) and device is None else device_for_prediction(device)
+            Z = by_blocks(self.vectors, device, n_jobs) if self._groups is None else self.vectors
+            backend = select_backend(device, n_jobs, X, Z)
+            self._expansions[key] = backend.expansion(kernel, Z, self._coefficients.T, precision, self._groups)
         return self._expansions[key]
 
 
@@ -111,7 +120,9 @@ class KernelMachine(Checkpointed, BaseEstimator):
         self.shape_fit_ = getattr(X, "shape", None) or (_num_samples(X),)
         if callable(self.kernel):
             X = self._called_kernel(X)
-        elif self.kernel == "precomputed" and sparse.issparse(X):
+        elif self.kernel != "precomputed":
+            X = by_blocks(X, self.device, self.n_jobs)
+        elif sparse.issparse(X):
             raise TypeError("Sparse precomputed kernels are not supported.")
         if self.__sklearn_tags__().target_tags.required:
             X, y = checked_sample(self, X, y, **target_options)
@@ -140,12 +151,13 @@ class KernelMachine(Checkpointed, BaseEstimator):
             return self.gamma
         if self.gamma == "auto":
             return 1 / X.shape[1]
-        spread = X.shape[1] * (X.variance() if is_on_gpu(X) else variance(X, self.n_jobs))
+        spread = X.shape[1] * (X.variance() if is_indirect(X) else variance(X, self.n_jobs))
         if not math.isfinite(spread):
             raise KernelOverflowError
         return 1 / spread if spread else 1.0
 
     def _called_kernel(self, X: Any) -> np.ndarray:
+        refuse_dask(X)
         values = self.kernel(X, self._fit_rows)
         values = as_matrix(values.toarray() if sparse.issparse(values) else values, "the kernel's result")
         if values.shape != (expected := (_num_samples(X), self.shape_fit_[0])):
@@ -200,7 +212,7 @@ class KernelMachine(Checkpointed, BaseEstimator):
         self.support_ = support.astype(np.int32 if X.shape[0] < 2**31 else np.int64)
         self.support_vectors_ = np.empty((0, 0)) if self._kernel is None else self._evaluator.vectors
         self.dual_coef_ = coefficients
-        if sparse.issparse(X):
+        if sparse.issparse(self.support_vectors_):
             self.support_vectors_, self.dual_coef_ = (
                 as_public_sparse(self.support_vectors_),
                 as_public_sparse(coefficients),

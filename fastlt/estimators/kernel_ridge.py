@@ -18,6 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 from threadpoolctl import threadpool_limits
 
 from fastlt.backends import select_backend
+from fastlt.backends.blocks.rows import MappedRows
 from fastlt.backends.cpu.team import thread_count
 from fastlt.backends.interface import KernelOverflowError, Matrix
 from fastlt.backends.placement import answers_in_kind
@@ -34,7 +35,7 @@ from fastlt.estimators.conventions import (
 )
 from fastlt.estimators.kernel_machine import POSITIVE, Evaluator
 from fastlt.formulas.kernels import KERNEL_NAMES
-from fastlt.inputs import make_kernel
+from fastlt.inputs import as_matrix, by_blocks, make_kernel
 from fastlt.limits import require_memory
 from fastlt.solvers.checkpoints import Checkpoint
 from fastlt.solvers.conjugate_gradients import Solution
@@ -78,6 +79,7 @@ class RidgeBase(ScoresOnHost, MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.device_ = select_backend(self.device, self.n_jobs, X).name
         if self.device_ != "cpu" and self.kernel not in _OUR_KERNELS:
             raise ValueError(f"kernel={self.kernel!r} runs on the CPU only, not on {self.device_!r}")
+        X = by_blocks(X, self.device, self.n_jobs) if self.kernel in _OUR_KERNELS else X
         X, y = checked_sample(self, X, y, multi_output=True, y_numeric=True)
         if self.kernel == "precomputed" and X.shape[0] != X.shape[1]:
             raise ValueError(
@@ -231,6 +233,7 @@ class KernelRidge(Checkpointed, RidgeBase):
         if not np.isfinite(coefficients).all():
             raise ValueError("The coefficients are not finite. Scale y or sample_weight down, or raise alpha")
 
+        X = as_matrix(X.source) if isinstance(X, MappedRows) else X
         self.X_fit_ = X if isinstance(X, np.ndarray) or sparse.issparse(X) else X[np.arange(X.shape[0])]
         self.dual_coef_ = coefficients.reshape(-1, *y.shape[1:])
         self.n_iter_, self._gamma = max(solution.iterations for solution in found), self.gamma

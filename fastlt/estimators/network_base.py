@@ -15,10 +15,11 @@ from sklearn.utils.validation import check_is_fitted
 from fastlt.backends import select_backend
 from fastlt.backends.interface import Matrix
 from fastlt.backends.network import Network, NetworkBackend, flatten
-from fastlt.backends.placement import device_for_prediction
+from fastlt.backends.placement import device_for_prediction, is_mapped
 from fastlt.estimators.conventions import BACKEND_CONSTRAINTS, checked_rows
 from fastlt.formulas.layers import ACTIVATIONS
 from fastlt.formulas.optimisers import Optimiser
+from fastlt.inputs import mapped_as
 from fastlt.limits import require_memory
 
 POSITIVE = [Interval(Real, 0, math.inf, closed="neither")]
@@ -57,7 +58,9 @@ def make_optimiser(solver: str, settings: Any) -> Optimiser:
 
 
 def in_precision(X: Matrix, dtype: Any) -> Matrix:
-    return X if X.dtype == dtype else X.astype(dtype)
+    if X.dtype == dtype:
+        return X
+    return mapped_as(X, dtype) if is_mapped(X) and isinstance(X, np.ndarray) else X.astype(dtype)
 
 
 class NetworkEstimator(BaseEstimator):

@@ -154,7 +154,7 @@ class _KernelClassifier(ScoresOnHost, ClassifierMixin, KernelMachine):
             groups = coefficient_groups(np.bincount(labels[model.support], minlength=classes))
             evaluate = self._evaluator_for(X, model.support, model.coefficients, groups, model.precision)
             for rows in np.array_split(held_out, min(len(held_out), 1 + len(held_out) * len(first) // 2**21)):
-                values = evaluate(X[rows], self.device_, self.n_jobs) + model.machines.intercept
+                values = evaluate.on_rows(X, rows, self.device_, self.n_jobs) + model.machines.intercept
                 scores[rows] = np.take_along_axis(values, own_pairs[labels[rows]], axis=1)
             fits.append(model.machines)
         sigmoids = np.zeros((2, len(first)))

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from fastlt.backends.blocks.rows import BlockRows
 from fastlt.files import atomic_write, remove_drafts
 
 Record = dict[str, Any]  # of whatever NumPy stores without pickle
@@ -27,11 +28,20 @@ _FORMAT = 1
 _HASHED_ENTRIES = 1 << 20
 
 
+def _row_digests(block: Any) -> np.ndarray:
+    """Row by row, so that it does not matter how a cluster has cut them up."""
+    rows = block
+    if sparse.issparse(block):
+        entries = np.column_stack([block.indices.astype(np.float64), block.data])
+        rows = np.split(entries.ravel(), 2 * block.indptr[1:-1].astype(np.int64))
+    return np.frombuffer(b"".join(hashlib.sha256(row).digest()[:8] for row in rows), np.uint64)
+
+
 def digest(value: Any) -> str:
     """Of numbers, text, arrays and containers of them. It is the same in every process, and copies no array whole."""
     total = hashlib.sha256()
-    if hasattr(value, "digest"):
-        return value.digest()
+    if isinstance(value, BlockRows):
+        return digest((value.shape, value.map(lambda _: _row_digests)))
     if isinstance(value, np.random.RandomState):
         return digest(value.get_state())
     if isinstance(value, dict):

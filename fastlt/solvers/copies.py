@@ -4,14 +4,14 @@ import numpy as np
 
 from fastlt.backends.cpu.survey import fill_copies, first_copies
 from fastlt.backends.interface import Matrix
-from fastlt.backends.placement import is_on_gpu
+from fastlt.backends.placement import is_indirect
 
 _FEWEST_ROWS = 1024  # below this, looking costs more than it can save
 
 
 def find_originals(X: Matrix | None, labels: np.ndarray, n_jobs: int | None) -> np.ndarray:
     """For each row, the row that stands for it. X is None where only the Gram matrix is known."""
-    if X is None or is_on_gpu(X) or len(labels) < _FEWEST_ROWS:
+    if X is None or is_indirect(X) or len(labels) < _FEWEST_ROWS:
         return np.arange(len(labels))
     return first_copies(X, labels, n_jobs)
 

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import blas, lapack
 
+from fastlt.backends.blocks.rows import BlockRows
 from fastlt.backends.conditioning import fits_float32
 from fastlt.backends.interface import Backend, Matrix
 from fastlt.formulas.kernels import Kernel
@@ -38,6 +39,8 @@ class Gram:
 
     @property
     def row_entries(self) -> float:
+        if isinstance(self.X, BlockRows):
+            return self.X.row_entries
         return self.X.nnz / self.X.shape[0] if sparse.issparse(self.X) else self.X.shape[1]
 
     @property
