@@ -144,7 +144,7 @@ class _WorkingSet:
 
     def most_violating(self) -> list[Any]:
         """The largest violation, and its group's number, top, and variable at the top."""
-        code, warps, found = self.code, self.seats.warps, []
+        code, warps = self.code, self.seats.warps
         extremes, winners = code.shared(2 * self.groups * warps), code.shared(self.groups * warps, I32)
 
         def best(tops: list[Any], places: list[Any], falling: Any) -> tuple[Any, Any, Any]:
@@ -160,6 +160,7 @@ class _WorkingSet:
                 extremes.store(2 * (g * warps + code.warp), [top, fall])
                 winners[g * warps + code.warp] = winner
         code.barrier()
+        found: list[Any] = []
         for g in range(self.groups):
             posted = g * warps + (code.lane & (warps - 1))
             top, fall = extremes.load(2 * posted, 2)
