@@ -20,6 +20,7 @@ METHODS = {
     "margin": "Margin",
     "stability": "Stability",
 }
+_GRIDS = ("Cs", "gammas", "alphas")  # sequences, even of one value
 _DATA = "LIBSVM text (also .gz, .bz2 or .xz), or an .npz of X and y, or of X_train, y_train, X_test and y_test"
 _EXAMPLES = """examples:
   fastlt train train.txt C=10 gamma=0.5 --scale standard -o model.npz
@@ -39,12 +40,18 @@ def _setting(text: str) -> tuple[str, Any]:
     name, is_set, value = text.partition("=")
     if not is_set or not name.isidentifier():
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    parsed = _value(value)
+    return name, (parsed,) if name in _GRIDS and not isinstance(parsed, tuple | list) else parsed
+
+
+def _value(text: str) -> Any:
+    """A Python literal, or else a word, or several of those with commas between."""
     words = {"true": True, "false": False, "none": None, "inf": float("inf")}
-    if value.lower() in words:
-        return name, words[value.lower()]
+    if text.lower() in words:
+        return words[text.lower()]
     with suppress(ValueError, SyntaxError, TypeError):
-        return name, ast.literal_eval(value)
-    return name, value
+        return ast.literal_eval(text)
+    return tuple(map(_value, text.split(","))) if "," in text else text
 
 
 def _model_name(text: str) -> str:

@@ -26,6 +26,8 @@ def training_rows(arguments: Namespace, model: Any) -> tuple[Data, Data | None, 
     data, base = _part(parts, "train", arguments.data), None
     if data.y is None and get_tags(last_step(model)).target_tags.required:
         raise ValueError(f"{arguments.data} has no targets y")
+    if is_classifier(model) and data.y is not None and data.y.dtype.kind == "f" and (data.y % 1 > 0).any():
+        raise ValueError(f"{arguments.data} has targets that are not whole numbers: use a regressor, such as -m SVR")
     width = data.X.shape[1]
     if data.is_text:
         base = int(not data.uses_index_zero) if arguments.index_base is None else arguments.index_base

@@ -23,6 +23,7 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     dump_svmlight_file(X[:60], y[:60], "train.txt", zero_based=False)
     dump_svmlight_file(X[60:], y[60:], "test.txt", zero_based=False)
+    np.savez("quantities.npz", X=X, y=y / 2)
     np.savez("split.npz", X_train=X[:60], y_train=y[:60], X_test=X[60:], y_test=y[60:])
 
 
@@ -64,6 +65,10 @@ def test_settings_are_read_as_people_type_them(run):
         "gamma": 1.0,
     }
     assert np.sum(run("predict m test.txt --values probabilities")["probabilities"]) == pytest.approx(30)
+    assert run("train train.txt -m svccv Cs=2 gammas=scale,0.1 -o m")["parameters"] == {
+        "Cs": [2],
+        "gammas": ["scale", 0.1],
+    }
 
 
 def test_the_index_base_of_training_holds_for_a_test_file_without_index_zero(run):
@@ -110,6 +115,7 @@ ERRORS = {
     "train train.txt -o ./train.txt": "is also an input",
     "train train.txt -o absent/m": "folder does not exist",
     "train train.txt -o .": "not a file that may be written",
+    "train quantities.npz -o m": "use a regressor",
     "train train.txt c=1 -o m": "no parameter c. Did you mean C?",
     "train train.txt C=0,5 -o m": "'C' parameter",
     "train train.txt --features 2 -o m": "is not among the model's features, 1 to 2",
