@@ -7,11 +7,13 @@ FOLDER holds mnist.npz, with X_train, y_train, X_test and y_test, and pixels fro
 
 import argparse
 import time
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 
 import fastlt
 
@@ -23,7 +25,8 @@ class Case(NamedTuple):
     method: Any
     seeds: Sequence[int] = (0,)
     digits: Sequence[int] = range(10)
-    settings_tried: int = 1  # on these rows, during development; they share DELTA
+    settings_tried: int = 1  # at most, on these rows, during development; they share DELTA
+    published: float | None = None  # Pérez-Ortiz, Rivasplata, Shawe-Taylor and Szepesvári 2021, as others quote it
 
 
 def four_against_nine(method: Any, intercept: str = "free") -> Case:
@@ -33,9 +36,10 @@ def four_against_nine(method: Any, intercept: str = "free") -> Case:
 DATA_FREE = fastlt.StochasticMLPClassifier(
     100, prior="random", prior_std=0.05, kl_weight=0.2, learning_rate_init=0.003, batch_size=250, max_iter=20
 )
+PLAIN = fastlt.MLPClassifier(600, dropout=0.3, batch_size=128, max_iter=24, learning_rate="step", step_epochs=18)
 LEARNT_PRIOR = fastlt.StochasticMLPClassifier(
     600,
-    prior=fastlt.MLPClassifier(600, dropout=0.3, batch_size=128, max_iter=24, learning_rate="step", step_epochs=18),
+    prior=PLAIN,
     prior_fraction=0.7,
     prior_std=0.005,
     learning_rate_init=1e-4,
@@ -45,8 +49,9 @@ LEARNT_PRIOR = fastlt.StochasticMLPClassifier(
 CASES = {
     "compression": Case(fastlt.SVC(C=100, gamma=0.03), "compression", settings_tried=2),
     "auto": Case(fastlt.SVC(C=10, gamma=0.02), "auto", seeds=range(5)),
-    "network-data-free": Case(DATA_FREE, "pac-bayes"),
-    "network-learnt-prior": Case(LEARNT_PRIOR, "pac-bayes"),
+    "network-data-free": Case(DATA_FREE, "pac-bayes", settings_tried=100, published=0.3155),
+    "network-learnt-prior": Case(LEARNT_PRIOR, "pac-bayes", settings_tried=100, published=0.0279),
+    "network-holdout": Case(PLAIN, fastlt.Holdout(0.3), settings_tried=100),  # the learnt prior's recipe alone
     "4v9-auto": four_against_nine("auto"),
     "4v9-pick-to-learn": four_against_nine("compression"),
     "4v9-support-vectors": four_against_nine("compression", "penalised"),
@@ -63,14 +68,17 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+    warnings.simplefilter("ignore", ConvergenceWarning)  # the networks train for a set number of epochs
     with np.load(arguments.folder / "mnist.npz") as data:
         parts = [(data[f"X_{part}"].astype(np.float32) / 255, data[f"y_{part}"]) for part in ("train", "test")]
 
     print(f"{'case':<24}{'seed':>5}{'bound':>9}{'test error':>12}{'seconds':>9}")
     for name in arguments.cases or CASES:
-        estimator, method, seeds, digits, settings_tried = CASES[name]
+        estimator, method, seeds, digits, settings_tried, published = CASES[name]
         (X, y), (X_test, y_test) = ((X[np.isin(y, digits)], y[np.isin(y, digits)]) for X, y in parts)
-        fastlt.certify(estimator, X_test, y_test, method, random_state=0).model.predict(X_test)  # compiles
+        fastlt.certify(estimator, X_test[:3000], y_test[:3000], method, random_state=0).model.predict(
+            X_test
+        )  # compiles
         found = []
         for seed in seeds:
             start = time.perf_counter()
@@ -80,6 +88,9 @@ def main() -> None:
             error = 1 - certificate.model.score(X_test, y_test)
             print(f"{name:<24}{seed:>5}{found[-1]:>9.4f}{error:>12.4f}{seconds:>9.1f}")
         print(f"  Median bound {np.median(found):.4f}." if len(found) > 1 else f"  {certificate.evidence}")
+        if settings_tried > 1:
+            comparison = f" The published bound is {published}." if published else ""
+            print(f"  Delta is split among {settings_tried} settings.{comparison}")
 
 
 if __name__ == "__main__":

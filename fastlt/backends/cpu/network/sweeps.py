@@ -1,11 +1,12 @@
 """Element-wise passes over a block that a product has just left in the first-level cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from fastlt.backends.cpu.routines import Code, Double, Doubles, Int, Real, Reals, Variable, routine
+from fastlt.backends.cpu.vectors import AVX512
 from fastlt.backends.tracing import F64, I32
 from fastlt.formulas.layers import activate
 from fastlt.formulas.noise import dropout_factor
@@ -16,11 +17,14 @@ from fastlt.formulas.posteriors import Posterior, objective_terms, posterior_slo
 ACTIVATION_PARAMETER, SEED, DROP_THRESHOLD, DROP_BOOST, ALPHA, LOSS_CEILING, LAMBDA = range(7)
 RATE, AVERAGE_SHARE, VISIT, GRADIENT_SCALE, BATCH_LOSS, LAST_PENALTY = range(7, 13)  # new at each step
 OPTIMISER, POSTERIOR, N_SETTINGS = 13, 17, 23  # the numeric fields of those two records
+# A posterior's step is a chain of hundreds of instructions, too long for the processor to overlap with the next one's.
+# Several rows in one long vector come out interleaved. AVX-512's exponential needs vectors of its own length.
+_ROWS_ABREAST = 1 if AVX512 else 4
 
 
-def cells(code: Code, rows: Any, columns: Any) -> Iterator[tuple[Any, Any]]:
+def cells(code: Code, rows: Any, columns: Any, row_step: int = 1) -> Iterator[tuple[Any, Any]]:
     """The row and first column of each vector in a block."""
-    for row in code.range(0, rows):
+    for row in code.range(0, rows, row_step):
         for column in code.range(0, columns, code.lanes):
             yield row, column
 
@@ -33,8 +37,8 @@ def read_word(settings: Doubles, place: int) -> Any:
     return settings.code.integer(settings[place]).cast(I32)
 
 
-def read_optimiser(settings: Doubles, name: str) -> Optimiser:
-    return Optimiser(name, *(settings.code.full(settings[OPTIMISER + field]) for field in range(4)))
+def read_optimiser(settings: Doubles, name: str, full: Callable[[Any], Any]) -> Optimiser:
+    return Optimiser(name, *(full(settings[OPTIMISER + field]) for field in range(4)))
 
 
 # The two activations work in place, yet take the address twice. If LLVM knows that they are one, it turns a ReLU into a
@@ -122,7 +126,7 @@ def update_block(
 
     The other slots follow the weights, `slot_step` apart. Padding has no gradient, so it stays zero.
     """
-    optimiser, alpha = read_optimiser(settings, name), settings[ALPHA] * penalised
+    optimiser, alpha = read_optimiser(settings, name, code.full), settings[ALPHA] * penalised
     rate, share, scale = (code.full(settings[place]) for place in (RATE, AVERAGE_SHARE, GRADIENT_SCALE))
     slots = [weights + slot * slot_step for slot in range(2 + MOMENTS[name])]
     squares = Variable(code.full(0))
@@ -157,23 +161,41 @@ def update_posterior_block(
     objective: str,
 ) -> None:
     """Stands in for `update_block`, and adds the block's new KL to `penalty`. Padding is left at zero."""
-    optimiser, numbers = read_optimiser(settings, name), [settings[place] for place in range(POSTERIOR, N_SETTINGS)]
-    exact, posterior = Posterior(kind, objective, *numbers), Posterior(kind, objective, *map(code.full, numbers))
+    lanes, numbers = code.lanes, [settings[place] for place in range(POSTERIOR, N_SETTINGS)]
+
+    def full(value: Any) -> Any:
+        return code.constant(0, code.real).like(value).spread(_ROWS_ABREAST * lanes)
+
+    optimiser = read_optimiser(settings, name, full)
+    exact, posterior = Posterior(kind, objective, *numbers), Posterior(kind, objective, *map(full, numbers))
     risk = settings[BATCH_LOSS] / exact.loss_ceiling
     _, risk_slope, kl_slope = objective_terms(exact, risk, settings[LAST_PENALTY], settings[LAMBDA])
-    scale, kl_slope = code.full(settings[GRADIENT_SCALE] * risk_slope / exact.loss_ceiling), code.full(kl_slope)
+    scale, kl_slope = full(settings[GRADIENT_SCALE] * risk_slope / exact.loss_ceiling), full(kl_slope)
     seed, visit, threshold = (read_word(settings, place) for place in (SEED, VISIT, DROP_THRESHOLD))
     slots = {slot: weights + index * slot_step for index, slot in enumerate(posterior_slots(kind, name))}
-    rate, kl = code.full(settings[RATE]), Variable(code.full(0))
-    for row, column in cells(code, rows, columns):
-        place, inside = row * pitch + column, code.lane_numbers() < columns - column
-        parameters = code.lane_numbers().cast(I32) + (first_parameter + place)
-        draw = weight_noise(kind, seed, visit, parameters, threshold, code.full(1))
-        state = {slot: values.load(place) for slot, values in slots.items()}
-        changed, share = update_posterior(
-            posterior, optimiser, state, gradients.load(place) * scale, kl_slope, rate, draw
-        )
+    rate, kl = full(settings[RATE]), Variable(full(0))
+    for top, column in cells(code, rows, columns, _ROWS_ABREAST):
+        # Past the last row it does that row again, which stores the same values twice.
+        wanted = [top + r for r in range(_ROWS_ABREAST)]
+        places = [np.minimum(row, rows - 1) * pitch + column for row in wanted]
+        inside = _joined([code.lane_numbers()] * _ROWS_ABREAST) < columns - column
+        parameters = _joined([code.lane_numbers().cast(I32) + (first_parameter + place) for place in places])
+        draw = weight_noise(kind, seed, visit, parameters, threshold, full(1))
+        state = {slot: _joined([values.load(place) for place in places]) for slot, values in slots.items()}
+        gradient = _joined([gradients.load(place) for place in places]) * scale
+        changed, share = update_posterior(posterior, optimiser, state, gradient, kl_slope, rate, draw)
         for slot, value in changed.items():
-            slots[slot].store(place, np.where(inside, value, 0))
-        kl.value = kl.value + np.where(inside, share, 0)
+            padded: Any = np.where(inside, value, 0)
+            for r, place in enumerate(places):
+                slots[slot].store(place, padded.shuffle(list(range(r * lanes, (r + 1) * lanes))))
+        counted = inside & (_joined([row.cast(I32).spread(lanes) for row in wanted]) < rows)
+        kl.value = kl.value + np.where(counted, share, 0)
     penalty[0] = penalty[0] + kl.value.fold().cast(F64)
+
+
+def _joined(vectors: list[Any]) -> Any:
+    """One long vector, of a power of two of them."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [first.shuffle(list(range(2 * first.lanes)), second) for first, second in pairs]
+    return vectors[0]
