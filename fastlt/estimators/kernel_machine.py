@@ -62,6 +62,8 @@ class Evaluator:
         return self._linear
 
     def __call__(self, X: Matrix, device: str | None, n_jobs: int | None) -> np.ndarray:
+        if isinstance(X, BlockRows):
+            return X.map(lambda threads: partial(self, device="cpu", n_jobs=threads))
         if self._kernel is None or self._kernel.name == "linear" or not self._coefficients.size:
             if is_on_gpu(X):
                 backend: Any = select_backend(device, n_jobs, X)
@@ -72,13 +74,6 @@ class Evaluator:
             with suppress(KernelOverflowError):
                 return self._expansion(self._kernel, np.float32, device, n_jobs, X)(X)
         return self._expansion(self._kernel, np.float64, device, n_jobs, X)(X)
-
-    def on_rows(self, X: Matrix, rows: np.ndarray, device: str, n_jobs: int | None) -> np.ndarray:
-        """Of X[rows], where they lie."""
-        if not isinstance(X, BlockRows):
-            return self(X[rows], device, n_jobs)
-        distinct, order = np.unique(rows, return_inverse=True)
-        return X.map(lambda threads: partial(self, device="cpu", n_jobs=threads), distinct)[order]
 
     def _expansion(
         self, kernel: Kernel, precision: Any, device: str | None, n_jobs: int | None, X: Matrix
@@ -240,6 +235,10 @@ class KernelMachine(Checkpointed, BaseEstimator):
             per_row = max(per_row, 1 if sparse.issparse(X) else X.shape[1])  # NumPy widens float32 rows in a copy
         count, height = X.shape[0], max(256, _SCORES_AT_ONCE // max(per_row, len(self.intercept_)))
         for first in range(0, count, height):
-            scores = self._evaluator(X if count <= height else X[first : first + height], self.device, self.n_jobs)
+            if isinstance(X, BlockRows):
+                block = X.select(np.arange(first, min(count, first + height)))
+            else:
+                block = X if count <= height else X[first : first + height]
+            scores = self._evaluator(block, self.device, self.n_jobs)
             scores += self.intercept_
             yield scores

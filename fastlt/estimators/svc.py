@@ -13,6 +13,7 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import _num_samples
 
+from fastlt.backends.blocks.rows import rows_of
 from fastlt.backends.dual import DualProblems
 from fastlt.backends.interface import Matrix
 from fastlt.backends.placement import answers_in_kind
@@ -147,14 +148,14 @@ class _KernelClassifier(ScoresOnHost, ClassifierMixin, KernelMachine):
         dealt, scores, fits = np.concatenate(members), np.empty((len(labels), classes - 1)), []
         own_pairs = np.zeros((2, 1), int) if classes == 2 else coefficient_groups(np.zeros(classes, int)).targets  # type: ignore[union-attr]
         for fold in range(min(_CALIBRATION_FOLDS, len(dealt))):
-            held_out, fold_limits = dealt[fold::_CALIBRATION_FOLDS], limits.copy()
+            held_out, fold_limits = np.sort(dealt[fold::_CALIBRATION_FOLDS]), limits.copy()
             fold_limits[held_out] = 0
             stretch = _stretch_of(report, fold / _CALIBRATION_FOLDS, (fold + 1) / _CALIBRATION_FOLDS)
             model = self._train(X, labels, Merged(originals, fold_limits), stretch)
             groups = coefficient_groups(np.bincount(labels[model.support], minlength=classes))
             evaluate = self._evaluator_for(X, model.support, model.coefficients, groups, model.precision)
             for rows in np.array_split(held_out, min(len(held_out), 1 + len(held_out) * len(first) // 2**21)):
-                values = evaluate.on_rows(X, rows, self.device_, self.n_jobs) + model.machines.intercept
+                values = evaluate(rows_of(X, rows), self.device_, self.n_jobs) + model.machines.intercept
                 scores[rows] = np.take_along_axis(values, own_pairs[labels[rows]], axis=1)
             fits.append(model.machines)
         sigmoids = np.zeros((2, len(first)))

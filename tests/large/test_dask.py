@@ -10,9 +10,10 @@ import pytest
 from distributed import Client, LocalCluster
 from scipy import sparse
 from sklearn.base import clone
+from sklearn.model_selection import KFold
 
 import fastlt
-from fastlt import SVC, SVR, KernelRidge, MLPClassifier, NuSVC, NuSVR, OneClassSVM
+from fastlt import SVC, SVCCV, SVR, KernelRidge, MLPClassifier, NuSVC, NuSVR, OneClassSVM
 from fastlt.backends.blocks.dual_state import BlockDualState
 from fastlt.backends.dask.rows import ClusterRows, _deal, _Run
 from fastlt.backends.interface import KernelOverflowError
@@ -52,6 +53,7 @@ CASES = {
     "linear": (SVC(kernel="linear"), *THREE_CLASSES),
     "sparse": (SVC(), sparse.csr_array(BINARY[0] * (BINARY[0] > 0.5)), BINARY[1]),
     "NuSVC": (NuSVC(nu=0.6), *THREE_CLASSES),
+    "SVCCV": (SVCCV(Cs=[0.01, 3], gammas=["scale"], cv=KFold(2)), *noisy_classes(1400)),
     "SVR": (SVR(), *CURVE),
     "NuSVR": (NuSVR(), *CURVE),
     "OneClassSVM": (OneClassSVM(), *BINARY),

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from scipy import sparse
 from sklearn.base import clone
+from sklearn.model_selection import ShuffleSplit
 
 import fastlt
-from fastlt import SVC, SVR, KernelRidge, MLPClassifier, NuSVC, OneClassSVM
+from fastlt import SVC, SVCCV, SVR, KernelRidge, MLPClassifier, NuSVC, OneClassSVM
 from fastlt.solvers.ridge.gram import runs
 from tests.large.test_checkpoints import assert_same_model, saving, writes_of
 from tests.reference import dense, kernel_matrix
@@ -103,6 +104,16 @@ def test_a_fit_gives_the_answer_of_an_array(mapped, tmp_path, model, X, y):
         assert_optimal(model, X, y)
     if type(model) is KernelRidge:
         assert not model.X_fit_.flags.writeable, "it is the map itself"
+
+
+@pytest.mark.parametrize(("features", "scoring"), [(4, None), (70, "roc_auc"), (4, lambda m, X, y: m.score(X + 0, y))])
+def test_a_grid_search(mapped, features, scoring):
+    X, y = noisy_classes(900, features)
+    search = SVCCV(
+        Cs=[1, 4], gammas=["scale", 0.02], cv=ShuffleSplit(2, test_size=0.3, random_state=0), scoring=scoring
+    )
+    results = (clone(search).fit(rows, y).cv_results_["mean_test_score"] for rows in (mapped(X), X))
+    np.testing.assert_allclose(*results, atol=0.004)
 
 
 def test_the_gram_matrix_of_a_map_with_itself(mapped):

@@ -45,7 +45,7 @@ def _product(kernel: Kernel, Z: BlockRows, V: np.ndarray, precision: Any, X: Mat
             X.submit(k, _add_columns, shard, columns, totals[k], kernel=kernel, V=V[span], precision=precision)
             for k, shard in enumerate(X.shards)
         ]
-    return X.assembled(totals, np.arange(len(X)))
+    return X.assembled(totals)
 
 
 def _gram_spans(X: Matrix) -> list[slice]:

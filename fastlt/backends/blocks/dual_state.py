@@ -136,7 +136,7 @@ class BlockDualState:
                 np.concatenate(variables)[order], np.concatenate(gradient)[order], np.max(tops, 0), np.min(bottoms, 0)
             )
         top, bottom = (limit.reshape(-1, GROUPS).copy() for limit in (self._offer.top, self._offer.bottom))
-        if not np.isfinite(self._offer.gradient).all():
+        if np.isnan([top, bottom]).any() or not np.isfinite(self._offer.gradient).all():
             raise KernelOverflowError
         if self._problems.intercept_weight is not None:
             top[:, 0], bottom[:, 0] = np.maximum(top[:, 0], b := self._intercepts()), np.minimum(bottom[:, 0], b)

@@ -1,8 +1,9 @@
 """Matrices that are never in memory whole. Work on them is a pure function, sent to each shard of their rows."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -33,6 +34,17 @@ def stacked(blocks: Sequence[Matrix]) -> Matrix:
     return sparse.vstack(blocks, "csr") if any(map(sparse.issparse, blocks)) else np.concatenate(blocks)
 
 
+class _Selection:
+    """piece[rows], read only when asked for."""
+
+    def __init__(self, piece: Any, rows: np.ndarray) -> None:
+        self._piece, self._rows = piece, rows
+        self.shape, self.size = (len(rows), piece.shape[1]), piece.size * len(rows) // piece.shape[0]
+
+    def __getitem__(self, index: slice | np.ndarray) -> Any:
+        return self._piece[self._rows[index]]
+
+
 class Shard:
     """Runs of a matrix's rows, as they were given, and the threads that may work on them."""
 
@@ -44,6 +56,13 @@ class Shard:
         return np.concatenate(
             [first + np.arange(piece.shape[0]) for first, piece in zip(self.firsts, self.pieces, strict=True)]
         )
+
+    def select(self, rows: np.ndarray, places: np.ndarray) -> "Shard":
+        """The shard of a matrix whose rows `places` are these `rows`."""
+        ends = [*rows.searchsorted(self.firsts), len(rows)]
+        used = [k for k in range(len(self.pieces)) if ends[k] < ends[k + 1]]
+        pieces = [_Selection(self.pieces[k], rows[ends[k] : ends[k + 1]] - self.firsts[k]) for k in used]
+        return Shard([places[ends[k]] for k in used], pieces, self.clean, self.n_jobs)
 
     def take(self, rows: np.ndarray) -> Matrix:
         """`rows` increase, and are numbered as in the whole matrix."""
@@ -74,8 +93,8 @@ def _joined(*parts: Matrix, order: np.ndarray | None) -> Matrix:
     return stacked(parts) if order is None else stacked(parts)[order]
 
 
-def _mapped(shard: Shard, *, prepare: Callable[[int | None], BlockFunction], rows: np.ndarray | None) -> np.ndarray:
-    return shard.map(prepare(shard.n_jobs), rows)
+def _mapped(shard: Shard, *, prepare: Callable[[int | None], BlockFunction]) -> np.ndarray:
+    return shard.map(prepare(shard.n_jobs))
 
 
 def _checked_entries(shard: Shard) -> int:
@@ -115,6 +134,10 @@ class BlockRows:
         counts = self.gather([self.submit(k, _checked_entries, shard) for k, shard in enumerate(self.shards)])
         self.row_entries = sum(counts) / len(self)
 
+    @property
+    def size(self) -> int:
+        return round(self.row_entries * len(self))
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -135,6 +158,16 @@ class BlockRows:
         order = np.argsort(np.concatenate(list(places.values())), kind="stable")
         return self.submit(next(iter(places)), _joined, *parts, order=None if (np.diff(order) > 0).all() else order)
 
+    def select(self, rows: np.ndarray) -> Self:
+        """These rows, in increasing order, without copying them. The result is for `map` and for reading."""
+        part = copy.copy(self)
+        part.shape, part._firsts = (len(rows), self.shape[1]), rows.searchsorted(self._firsts)
+        part.shards = [
+            self.submit(k, Shard.select, self.shards[k], rows=rows[own], places=own)
+            for k, own in enumerate(self.places(rows))
+        ]
+        return part
+
     def __getitem__(self, index: slice | np.ndarray) -> Matrix:
         rows = np.arange(*index.indices(len(self))) if isinstance(index, slice) else np.asarray(index)
         if not len(rows):
@@ -142,25 +175,20 @@ class BlockRows:
         distinct, order = np.unique(rows, return_inverse=True)
         return self.gather([self.fetch(distinct)])[0][order]
 
-    def assembled(self, results: list[Handle], rows: np.ndarray) -> np.ndarray:
-        """One array from those of the shards that hold any of `rows`."""
+    def assembled(self, results: list[Handle]) -> np.ndarray:
+        """One array with an entry for each row, from those of the shards that hold any."""
         parts = self.gather(results)
         if len(parts) == 1:
             return parts[0]
-        out = np.empty((len(rows), *parts[0].shape[1:]), parts[0].dtype)
-        for own, part in zip([own for own in self.places(rows) if len(own)], parts, strict=True):
+        out = np.empty((len(self), *parts[0].shape[1:]), parts[0].dtype)
+        for own, part in zip(filter(len, self.places(np.arange(len(self)))), parts, strict=True):
             out[own] = part
         return out
 
-    def map(self, prepare: Callable[[int | None], BlockFunction], rows: np.ndarray | None = None) -> np.ndarray:
-        """A result for each of `rows`, which increase, or for all. A shard's function is prepare(its n_jobs)."""
-        every_row, rows = rows is None, np.arange(len(self)) if rows is None else rows
-        results = [
-            self.submit(k, _mapped, self.shards[k], prepare=prepare, rows=None if every_row else rows[own])
-            for k, own in enumerate(self.places(rows))
-            if len(own)
-        ]
-        return self.assembled(results, rows)
+    def map(self, prepare: Callable[[int | None], BlockFunction]) -> np.ndarray:
+        """A result for each row. A shard's function is prepare(its n_jobs)."""
+        holders = np.unique(self._owners[np.diff(self._firsts, append=len(self)) > 0])
+        return self.assembled([self.submit(k, _mapped, self.shards[k], prepare=prepare) for k in holders])
 
     def variance(self) -> float:
         """Of all entries together. They are measured from one of their own, so a constant matrix gives exactly 0."""
@@ -168,6 +196,11 @@ class BlockRows:
         moments = partial(_row_moments, origin=0.0 if sparse.issparse(first) else float(first[0, 0]))
         mean, mean_square = (self.map(lambda _: moments).sum(axis=0) / (len(self) * self.shape[1])).tolist()
         return max(mean_square - mean * mean, 0.0)
+
+
+def rows_of(X: Matrix, rows: np.ndarray) -> Matrix:
+    """X[rows] for rows in increasing order. `BlockRows` are not copied."""
+    return X.select(rows) if isinstance(X, BlockRows) else X[rows]
 
 
 class MappedRows(BlockRows):

@@ -5,11 +5,13 @@ A share never changes. Each step returns a new one, so a cluster can replay the 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy import sparse
 
-from fastlt.backends.blocks.rows import Shard
+from fastlt.backends.blocks.rows import BlockFunction, Shard
 from fastlt.backends.cpu.backend import CpuBackend
 from fastlt.backends.dual import GROUPS
 from fastlt.backends.interface import Matrix
@@ -43,6 +45,11 @@ def worst(
         kept = np.flatnonzero(reluctance <= np.partition(reluctance, count)[count])
         able, reluctance = able[kept], reluctance[kept]
     return able[np.argsort(reluctance, kind="stable")[:count]]
+
+
+def _times(X: Matrix, vector: np.ndarray) -> np.ndarray:
+    """X @ vector as a column. With BLAS, a row's result would depend on the rows around it."""
+    return (X @ vector if sparse.issparse(X) else np.einsum("ij,j->i", X.astype(np.float64), vector))[:, None]
 
 
 class Update(NamedTuple):
@@ -88,9 +95,11 @@ class Share:
         for p in np.flatnonzero((np.diff(ends) > 0) & (np.diff(update.bounds) > 0)):
             own, span = which[ends[p] : ends[p + 1]], slice(*update.bounds[p : p + 2])
             rows, repeats = np.unique(self.rows[own], return_inverse=True)
-            expansion = backend.expansion(
-                update.kernel, Z[update.columns[span]], update.weights[span, None], update.precision
-            )
+            columns, weights = Z[update.columns[span]], update.weights[span]
+            if update.kernel.name == "linear":
+                expansion: BlockFunction = partial(_times, vector=_times(columns.T, weights)[:, 0])
+            else:
+                expansion = backend.expansion(update.kernel, columns, weights[:, None], update.precision)
             gradient[own] -= shard.map(expansion, rows)[repeats, 0]
         return replace(self, gradient=gradient)
 
