@@ -1,8 +1,9 @@
 """What all estimators do alike: check their input, report progress, and survive a failed fit."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import cache, wraps
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ import numpy as np
 from scipy import sparse
 from sklearn import get_config
 from sklearn.base import is_classifier
-from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils._param_validation import Interval, StrOptions, validate_parameter_constraints
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_X_y, validate_data
@@ -47,12 +48,24 @@ def store_parameters(arguments: dict[str, Any]) -> None:
     vars(arguments["self"]).update({name: value for name, value in arguments.items() if name != "self"})
 
 
+@cache
+def _defaults(kind: type) -> dict[str, Any]:
+    return {name: parameter.default for name, parameter in inspect.signature(kind).parameters.items()}
+
+
+def check_parameters(estimator: Any) -> None:
+    """scikit-learn's check, of the values that are not defaults: all of them would take a quarter of a small fit."""
+    rules, defaults = estimator._parameter_constraints, _defaults(type(estimator))  # type: ignore[arg-type]
+    chosen = {name: v for name, v in vars(estimator).items() if name in rules and v is not defaults.get(name, rules)}
+    validate_parameter_constraints(rules, chosen, type(estimator).__name__)
+
+
 def all_or_nothing(fit: Fit) -> Fit:
     """Check the parameters, then fit. After an error or Ctrl-C the estimator is as it was, fitted or not."""
 
     @wraps(fit)
     def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self._validate_params()
+        check_parameters(self)
         before = dict(vars(self))
         try:
             return fit(self, *args, **kwargs)

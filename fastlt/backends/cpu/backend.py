@@ -20,7 +20,8 @@ class CpuBackend:
     name = "cpu"
 
     def __init__(self, n_jobs: int | None) -> None:
-        thread_count(n_jobs)  # refuses a bad value before any work
+        if n_jobs is not None:
+            thread_count(n_jobs)  # refuses a bad value before any work
         self.n_jobs = n_jobs
 
     def gram(self, kernel: Kernel, X: Matrix, Z: Matrix | None, precision: Any) -> np.ndarray:

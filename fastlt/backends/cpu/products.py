@@ -96,6 +96,7 @@ class CpuExpansion:
             gridded = Grid.fitted_to(kernel, Z, precision, team) if try_grid else None
             self._layout, self._columns = gridded or Layout.fitted_to(kernel, Z, precision, team, Z.shape[0])
         self._off_grid = cache(partial(CpuExpansion, kernel, Z, V, precision, groups, n_jobs, try_grid=False))
+        self._tiles_for = cache(partial(plan_tiles, self._layout, precision, columns=self._columns))
         self._panels: list[tuple[int, Panels]] = []
         self._called = False
 
@@ -121,7 +122,7 @@ class CpuExpansion:
         weigh_many = tile_epilogues.weigh_many(self._precision) if self._many else 0
         with Team(self._n_jobs) as team:
             for i, rows in _row_blocks(self._layout, X, team):
-                tiles = plan_tiles(self._layout, self._precision, rows.dtype, self._columns)
+                tiles = self._tiles_for(rows.dtype)
                 small = len(self._index) * tiles.depth * tiles.itemsize <= _KEPT_PANEL_BYTES
                 if self._called and small and not self._panels:
                     self._panels = list(_packed(tiles, self._columns, self._index, team))

@@ -21,6 +21,7 @@ def store(
         for j, mask in code.vectors(width):
             value = profile(*form, tile.load(r * pitch + j))
             out.store(r * out_pitch + j, value, mask)
+            out.prefetch((r + count) * out_pitch + j)  # arrives while the next strip is multiplied
             poisoned.value = poisoned.value | (value - value != 0)
     return poisoned.value.any().cast(I64)
 
