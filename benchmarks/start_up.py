@@ -1,6 +1,6 @@
 """What a new process pays: the import, a first fit with an empty and with a filled compile cache, and a fit's memory.
 
-    python -m benchmarks.start_up [ESTIMATOR ...]
+python -m benchmarks.start_up [ESTIMATOR ...]
 """
 
 import os

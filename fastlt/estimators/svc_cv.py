@@ -211,9 +211,10 @@ class SVCCV(ScoresOnHost, ClassifierMixin, BaseEstimator):
         """Scores of shape (Cs, gammas, splits)."""
         X, (Cs, places) = sample.X, np.unique(np.asarray(self.Cs, np.float64), return_inverse=True)
         scores, excess = np.empty((2, len(Cs), len(self.gammas), len(splits)))
-        threads, on_cpu = thread_count(self.n_jobs), template.device_ == "cpu"
-        at_once = min(threads, _MOST_PATHS_AT_ONCE) if on_cpu and X.shape[0] * X.size < _LONG_STEPS else 1
+        threads, small = thread_count(self.n_jobs), template.device_ == "cpu" and X.shape[0] * X.size < _LONG_STEPS
+        at_once = min(threads, _MOST_PATHS_AT_ONCE) if small else 1
         template.n_jobs = -(-threads // at_once)
+        template.cache_size /= _MOST_PATHS_AT_ONCE if small else 1  # not at_once, lest scores depend on the threads
         finished = iter(range(1, scores.size + 1))
 
         def follow_path(g: int, s: int, gram: np.ndarray | None, report: Report) -> None:

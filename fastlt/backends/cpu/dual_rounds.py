@@ -13,7 +13,7 @@ from fastlt.backends.cpu.tiles import Tiles
 from fastlt.backends.dual import GROUPS
 
 PADDING = 16  # each group of a working set is padded to a multiple of this, a whole number of vectors
-_DIRECT_ROWS = 2048
+_DIRECT_ROWS = 512
 _BUCKETS_PER_PICK = 3
 _REDUCTION = 0.2  # of the violation within a working set; solving it further is undone by the next one
 # Late rounds are Gauss-Seidel on the free variables, which overshooting speeds up. Scaling a working set's gradient by

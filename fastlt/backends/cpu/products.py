@@ -40,9 +40,11 @@ def _packed(tiles: Tiles, columns: Encoded, index: np.ndarray, team: Team) -> It
         yield first, team.run(pack, tiles, columns.rows, part, work=40 * tiles.pair_work * len(part))
 
 
-def _sweep(team: Team, tiles: Tiles, rows: Encoded, height: int, columns: Encoded, panels: Panels, sink: Sink) -> bool:
-    work = height * panels.width * (tiles.pair_work + 2 * sink.groups.shape[1])
-    return team.run(sweep, tiles, rows.rows, np.arange(height), columns.rows, panels, sink, work=work)
+def _sweep(
+    team: Team, tiles: Tiles, rows: Encoded, index: np.ndarray, columns: Encoded, panels: Panels, sink: Sink
+) -> bool:
+    work = len(index) * panels.width * (tiles.pair_work + 2 * sink.groups.shape[1])
+    return team.run(sweep, tiles, rows.rows, index, columns.rows, panels, sink, work=work)
 
 
 @tasks
@@ -55,22 +57,32 @@ def _mirror(board: np.ndarray, where: int, matrix: int, size: int) -> None:
     _mirror_rows(board, -(-size // _MIRROR_ROWS), where, matrix, size)
 
 
+def _fill(out: np.ndarray, tiles: Tiles, rows: Encoded, columns: Encoded, index: np.ndarray, team: Team) -> None:
+    """out = K(rows, columns[index]), or K(columns[index], columns[index]) if the rows are the columns."""
+    m, symmetric = len(index), rows is columns
+    mirrored = symmetric and tiles.pair_work > _MIRROR_ABOVE * out.itemsize / 4 and m > 2 * tiles.chunk
+    row_index = index if symmetric else np.arange(rows.count)
+    for j, panels in _packed(tiles, columns, index, team):
+        sink = Sink(out[:, j:].ctypes.data, m, j if mirrored else -1, 0, 0, 0, _NO_GROUPS)
+        if _sweep(team, tiles, rows, row_index[: j + panels.width if mirrored else None], columns, panels, sink):
+            raise KernelOverflowError
+    if mirrored:
+        team.run(_mirror, tile_epilogues.mirror(out.dtype), out.ctypes.data, m, work=100.0 * out.size)
+
+
+def gram_of_rows(tiles: Tiles, data: Encoded, index: np.ndarray, precision: Any, team: Team) -> np.ndarray:
+    out = np.empty((len(index), len(index)), precision)
+    _fill(out, tiles, data, data, index, team)
+    return out
+
+
 def gram(kernel: Kernel, X: Matrix, Z: Matrix | None, precision: Any, team: Team) -> np.ndarray:
     symmetric, Z = Z is None, X if Z is None else Z
     n, m = X.shape[0], Z.shape[0]
     out = np.empty((n, m), precision)
     layout, columns = Layout.fitted_to(kernel, Z, precision, team, min(n, m))
-    mirrored = False
     for i, rows in [(0, columns)] if symmetric else _row_blocks(layout, X, team):
-        tiles = plan_tiles(layout, precision, rows.dtype, columns)
-        mirrored = symmetric and tiles.pair_work > _MIRROR_ABOVE * out.itemsize / 4 and m > 2 * tiles.chunk
-        for j, panels in _packed(tiles, columns, np.arange(m), team):
-            sink = Sink(out[i:, j:].ctypes.data, m, j if mirrored else -1, 0, 0, 0, _NO_GROUPS)
-            height = j + panels.width if mirrored else rows.count
-            if _sweep(team, tiles, rows, height, columns, panels, sink):
-                raise KernelOverflowError
-    if mirrored:
-        team.run(_mirror, tile_epilogues.mirror(precision), out.ctypes.data, m, work=100.0 * out.size)
+        _fill(out[i:], plan_tiles(layout, precision, rows.dtype, columns), rows, columns, np.arange(m), team)
     if symmetric and kernel.measure != DOT:
         np.fill_diagonal(out, 1)
     return out
@@ -134,7 +146,7 @@ class CpuExpansion:
                     sink = Sink(
                         out[i:].ctypes.data, self._outputs, -1, weights, self._weights.shape[1], weigh_many, groups
                     )
-                    _sweep(team, tiles, rows, rows.count, self._columns, panels, sink)
+                    _sweep(team, tiles, rows, np.arange(rows.count), self._columns, panels, sink)
                 if isinstance(self._layout, Grid) and len(missed := i + np.flatnonzero(np.isnan(rows.norms))):
                     out[missed] = self._off_grid()(X[missed])
         if not np.isfinite(out).all():
