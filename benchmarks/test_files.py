@@ -13,6 +13,7 @@ from sklearn.datasets import dump_svmlight_file
 
 import fastlt
 from benchmarks import workloads
+from fastlt.files import atomic_write
 
 SCRIPT = """
 import json, pickle, sys
@@ -47,10 +48,15 @@ def test_command_line(race, tmp_path, n):
 
 
 def test_save_and_load(race, tmp_path):
-    """40 MB of support vectors. `save` also takes a checksum and waits for the disk, which joblib does not."""
+    """40 MB of support vectors. Both replace the file safely, but only `save` and `load` check what they handle."""
     X, y, *_ = workloads.synthetic_classification(5000, 1000)
     model, path = fastlt.SVC().fit(X, y), tmp_path / "model"
-    peers = {"joblib": lambda: (joblib.dump(model, path), joblib.load(path))[1]}
-    size = model.support_vectors_.nbytes
+
+    def with_joblib():
+        with atomic_write(path) as file:
+            joblib.dump(model, file)
+        return joblib.load(path)
+
+    peers, size = {"joblib": with_joblib}, model.support_vectors_.nbytes
     loaded = race(lambda: (fastlt.save(model, path), fastlt.load(path))[1], peers, work=size, unit="bytes")
     np.testing.assert_array_equal(loaded["fastlt"].decision_function(X[:9]), model.decision_function(X[:9]))
