@@ -91,7 +91,7 @@ ESTIMATORS = {
     "svc_cv": fastlt.SVCCV(Cs=[0.1, 1], cv=2, tol=1e-5),
     "nu_svc": fastlt.NuSVC(nu=0.3, tol=1e-6),
     "svr": fastlt.SVR(tol=1e-5),
-    "nu_svr": fastlt.NuSVR(tol=1e-5),
+    "nu_svr": fastlt.NuSVR(C=0.1, tol=1e-5),
     "one_class": fastlt.OneClassSVM(tol=1e-5),
     "ridge": fastlt.KernelRidge(kernel="rbf"),
     "linear_ridge": fastlt.KernelRidge(solver="cg", tol=1e-6),

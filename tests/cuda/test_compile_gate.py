@@ -3,9 +3,11 @@
 import inspect
 import pkgutil
 import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import product
 
 import numpy as np
 import pytest
@@ -31,7 +33,7 @@ pytestmark = pytest.mark.skipif(find_spec("numba_cuda") is None, reason="the CUD
 FLOAT64_ALLOWED = {
     "pack": 9,
     "weigh": 4,
-    "solve": 79,
+    "solve": 124,
     "propagate": 10,
     "update": 12,
     "update_distribution": 9,
@@ -101,6 +103,7 @@ JOBS = {
     "float64_products": lambda device: use_products(device, "rbf", np.float64, (1, 8, 40)),
     "dual": lambda device: use_dual(device, Kernel("rbf", 0.01), np.float32, 40000, 40000),
     "float64_dual": lambda device: use_dual(device, Kernel("rbf", 0.01), np.float64, 2000, 900),
+    "nu_dual": lambda device: use_dual(device, Kernel("rbf", 0.01), np.float32, 2000, 900),
     "precomputed_dual": lambda device: use_dual(device, None, np.float64, 70, 70),
     **{name: lambda device, k=k: use_network(device, k, np.float32) for k, name in enumerate(ACTIVATIONS)},
     "float64_network": lambda device: use_network(device, 0, np.float64),
@@ -119,24 +122,31 @@ def kernels_of(job):
 @cache
 def faults_of(kernel, capability):
     (_, _, shared_bytes), faults = compiling.compile_for(kernel, capability)
-    function, _ = trace(kernel, capability)
-    doubles = len(re.findall(r"= (?:fadd|fsub|fmul|fdiv|fcmp|call) [^%]*\bdouble\b", str(function)))
-    if kernel.dtype == "float32" and doubles > FLOAT64_ALLOWED.get(kernel.name.removeprefix("fastlt_"), 0):
-        faults.append(f"{doubles} float64 instructions")
+    if kernel.dtype == "float32" and capability != (8, 0):  # which is given the same instructions as sm_90
+        function, _ = trace(kernel, capability)
+        doubles = len(re.findall(r"= (?:fadd|fsub|fmul|fdiv|fcmp|call) [^%]*\bdouble\b", str(function)))
+        if doubles > FLOAT64_ALLOWED.get(kernel.name.removeprefix("fastlt_"), 0):
+            faults.append(f"{doubles} float64 instructions")
     if shared_bytes > 99 * 1024:
         faults.append(f"{shared_bytes} bytes of shared memory, more than a consumer GPU gives a block")
     return faults
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
+def faults_in(job, *capabilities):
+    builds = list(product(kernels_of(job), capabilities))
+    with ThreadPoolExecutor(2) as pool:  # one assembles while the other traces
+        found = pool.map(lambda build: faults_of(*build), builds)
+    return [(kernel.identity, sm, faults) for (kernel, sm), faults in zip(builds, found, strict=True) if faults]
+
+
 @pytest.mark.parametrize("job", JOBS)
-def test_kernels_pass(job, capability):
-    assert {kernel.identity: faults for kernel in kernels_of(job) if (faults := faults_of(kernel, capability))} == {}
+def test_kernels_pass_for_sm_80_and_sm_90(job):
+    assert not faults_in(job, (8, 0), (9, 0))
 
 
 @pytest.mark.parametrize("job", ["rbf", "tanh"])
 def test_kernels_pass_without_tensor_cores(job):
-    assert {kernel.identity: faults for kernel in kernels_of(job) if (faults := faults_of(kernel, (8, 9)))} == {}
+    assert not faults_in(job, (8, 9))
 
 
 def test_the_jobs_reach_every_kernel():

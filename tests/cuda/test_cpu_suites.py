@@ -5,6 +5,7 @@ import pytest
 from tests.cuda.devices import needs_gpu
 from tests.ridge import test_kernel_ridge as ridge
 from tests.svm import test_drop_in as drop_in
+from tests.svm import test_grid_search as grids
 from tests.svm import test_input as inputs
 from tests.svm import test_optimality as optimality
 
@@ -31,6 +32,9 @@ test_zero_weights = inputs.test_zero_weights_drop_rows_but_not_their_numbers
 test_data_far_from_the_origin = inputs.test_data_far_from_the_origin
 test_untidy_csr = inputs.test_untidy_csr_is_read_right_and_left_alone
 test_constant_data = inputs.test_constant_data_has_gamma_one
+
+test_grid_scores = grids.test_scores_match_grid_search
+test_a_class_missing_from_a_fold = grids.test_a_class_missing_from_a_fold
 
 test_ridge_matches_scikit_learn = ridge.test_matches_scikit_learn
 test_conjugate_gradients = ridge.test_conjugate_gradients_meet_the_tolerance
