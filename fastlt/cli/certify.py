@@ -20,7 +20,7 @@ from fastlt.cli.models import (
     with_settings,
 )
 from fastlt.cli.report import Report, check_output, report
-from fastlt.cli.rows import rows_for_fitted, training_rows
+from fastlt.cli.rows import notes_on, require_unseen, rows_for_fitted, training_rows
 from fastlt.io import archive
 
 
@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> Report:
         model = new_model(arguments, verbose=shows_progress() and arguments.method != "compression")
         method = _method(arguments, model)
         data, test, base = training_rows(arguments, model)
-        notes = {"index_base": base}
+        notes = notes_on(data, base)
     else:
         if arguments.settings or arguments.model or arguments.scale or arguments.test or arguments.features:
             raise ValueError(
@@ -40,6 +40,7 @@ def run(arguments: Namespace) -> Report:
         model, notes = saved_model(arguments.fitted)
         method = _method(arguments, model)
         data, test, model = rows_for_fitted(arguments, model, notes), None, FrozenEstimator(model)
+        require_unseen(data, notes)
     start = time.perf_counter()
     certificate = fastlt.certify(model, data.X, data.y, method, arguments.delta, arguments.seed)
     facts = describe(certificate.model) | {"rows": data.X.shape[0], "seconds": time.perf_counter() - start}

@@ -20,7 +20,8 @@ def _saved_file(path: str) -> Report:
 
     content, notes, version, written_by = archive.read(path)
     facts = {"format_version": version, "written_by": f"fastlt {written_by}"}
-    facts |= {name: value for name, value in notes.items() if value is not None}
+    if notes.get("index_base") is not None:
+        facts["index_base"] = notes["index_base"]
     if isinstance(content, fastlt.Certificate):
         return report(describe(content.model) | facts, "", str(content), certificate=content.to_dict())
     return report(describe(content) | facts)

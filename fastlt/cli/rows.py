@@ -1,5 +1,6 @@
 """Reading data files so that training and test rows agree on what each column is."""
 
+import hashlib
 from argparse import Namespace
 from dataclasses import replace
 from typing import Any
@@ -41,9 +42,29 @@ def training_rows(arguments: Namespace, model: Any) -> tuple[Data, Data | None, 
     return data, _test_rows(arguments, parts, model, width, base), base
 
 
-def rows_for_fitted(arguments: Namespace, model: Any, notes: dict[str, Any], part: str = "test") -> Data:
+def _digest(data: Data) -> str:
+    total = hashlib.sha256()
+    for part in (data.X.data, data.X.indices.astype(np.int64)) if sparse.issparse(data.X) else (data.X,):
+        total.update(np.ascontiguousarray(part))
+    return total.hexdigest()
+
+
+def notes_on(data: Data, base: int | None) -> dict[str, Any]:
+    """What a saved file remembers of its training rows."""
+    return {"index_base": base, "training_digest": _digest(data)}
+
+
+def require_unseen(data: Data, notes: dict[str, Any]) -> None:
+    if notes.get("training_digest") == _digest(data):
+        raise ValueError(
+            f"the model was trained on {data.source}, so a bound from it would be false. Pass rows that the model "
+            "never saw, or leave out --fitted to train and certify in one step"
+        )
+
+
+def rows_for_fitted(arguments: Namespace, model: Any, notes: dict[str, Any]) -> Data:
     """The rows of the command's data file, in the columns of a saved model."""
-    data = _part(read_data(arguments.data), part, arguments.data)
+    data = _part(read_data(arguments.data), "test", arguments.data)
     return _aligned(data, arguments, model, _width_of(model), notes.get("index_base"))
 
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from fastlt.cli.models import describe, facts_on_test_rows, new_model, shows_progress, silenced
 from fastlt.cli.report import Report, check_output, report
-from fastlt.cli.rows import training_rows
+from fastlt.cli.rows import notes_on, training_rows
 from fastlt.io import archive
 
 
@@ -19,6 +19,6 @@ def run(arguments: Namespace) -> Report:
     model.fit(data.X, data.y)
     facts = describe(model) | {"rows": data.X.shape[0], "seconds": time.perf_counter() - start}
     if arguments.output is not None:
-        archive.write(silenced(model), arguments.output, {"index_base": base})
+        archive.write(silenced(model), arguments.output, notes_on(data, base))
         facts["saved_to"] = arguments.output
     return report(facts | facts_on_test_rows(model, test))

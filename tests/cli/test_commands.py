@@ -102,6 +102,13 @@ def test_certify_is_the_python_call(run):
     assert run("predict again.npz split.npz")["accuracy"] == pytest.approx(1 - frozen.empirical_risk)
 
 
+def test_a_model_is_not_certified_on_its_own_training_file(run, capsys):
+    run("train train.txt --features 9 -o model.npz")
+    assert run("certify test.txt --fitted model.npz")["certificate"]["n"] == 30
+    assert main(["certify", "train.txt", "--fitted", "model.npz"]) == 1
+    assert "was trained on train.txt" in capsys.readouterr().err
+
+
 def test_text_labels_stay_one_field(run):
     np.savez("text.npz", X=X, y=np.array(["a,b", 'c"d', "é"])[y])
     run("train text.npz -o model.npz")
