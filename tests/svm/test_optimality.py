@@ -28,6 +28,7 @@ FORMS = {
     "repeated_rows": rounded,
     "repeated_sparse_rows": lambda X: sparse.csr_array(np.hstack([rounded(X), np.zeros((len(X), 30))])),
     "mostly_zero": lambda X: np.hstack([X, X[:, :1] * np.eye(40)[np.arange(len(X)) % 40]]),
+    "strokes": lambda X: np.kron(np.clip(64 * X, 0, 255).round(), np.arange(40) < 20).astype(np.float32) / 255,
     "wide_sparse": lambda X: sparse.hstack([X, sparse.random_array((len(X), 1100), density=0.004, rng=0)], "csr"),
     "pixels": lambda X: (np.clip(128 + 30 * np.tile(X, 10), 0, 255).round() / 255).astype(np.float32),
     "distant_clusters": lambda X: X + 1e5 * (np.arange(len(X)) % 2)[:, None],

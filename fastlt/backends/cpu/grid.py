@@ -13,6 +13,7 @@ from scipy import sparse
 
 from fastlt.backends.conditioning import sample_rows
 from fastlt.backends.cpu.compiling import as_input, compiled
+from fastlt.backends.cpu.microkernel import TILE_ROWS
 from fastlt.backends.cpu.routines import Code, Double, Doubles, Int, Ints, Pointer, Real, Reals, Variable, call, routine
 from fastlt.backends.cpu.rows import Encoded, sparse_cost
 from fastlt.backends.cpu.tasks import tasks
@@ -32,6 +33,7 @@ else:
 # VNNI multiplies unsigned bytes by signed ones, so columns are stored as z - 128, and rows make up for it.
 _COLUMN_BIAS = 128 if PER_WORD == 4 else 0
 _FEATURE_RANGE = range(32, 16385)  # fewer gain nothing, and more could overflow a 32-bit sum
+_WORTH_SKIPPING = 0.75  # the share of words that some row of a strip uses
 _ROWS_A_TASK = 256
 _DENSIFIED_ENTRIES = 1 << 20
 
@@ -80,7 +82,7 @@ class Grid:
 
     def __init__(self, kernel: Kernel, features: int, origin: float, step: float) -> None:
         self.kernel, self.features, self.origin, self.step = kernel, features, origin, step
-        self.depth = -(-features // PER_WORD)
+        self.depth, self.skip_zeros = -(-features // PER_WORD), False
 
     @classmethod
     def fitted_to(cls, kernel: Kernel, Z: Matrix, precision: Any, team: Team) -> "tuple[Grid, Encoded] | None":
@@ -109,6 +111,9 @@ class Grid:
         grid = cls(kernel, features, origin, (levels[-1] - origin) / steps)
         if np.isnan(grid.encode(sample, team).norms).any():
             return None
+        in_strips = np.logical_or.reduceat(entries.reshape(-1, features) != origin, range(sample.shape[0])[::TILE_ROWS])
+        in_words = np.logical_or.reduceat(in_strips, range(0, features, PER_WORD), axis=1)
+        grid.skip_zeros = bool(in_words.mean() < _WORTH_SKIPPING)
         encoded = grid.encode(Z, team)
         return None if np.isnan(encoded.norms).any() else (grid, encoded)
 
@@ -159,11 +164,11 @@ def _add_word_products(total: Any, x: Any, z: Any) -> Any:
 def product(
     code: Code, rows: Reals, stride: Int, count: Int, row_terms: Reals, starts: Ints, head_ends: Ints, keys: Ints,
     index: Ints, panels: Reals, depth: Int, width: Int, column_terms: Reals, factor: Real, shift: Real, tile: Reals,
-    pitch: Int, *, distance: bool,
+    pitch: Int, *, distance: bool, skip_zeros: bool,
 ) -> None:  # fmt: skip
     zero = code.full(0).view(I32)
     for r, j, total in multiply_tiles(
-        code, rows, stride, count, panels, depth, width, (0, depth), zero, _add_word_products
+        code, rows, stride, count, panels, depth, width, (0, depth), zero, _add_word_products, skip_zeros
     ):
         exact = (-2 * total if distance else total) + row_terms[r].view(I32) + column_terms.load(j).view(I32)
         tile.store(r * pitch + j, factor * exact + shift)

@@ -5,8 +5,9 @@ panels of shape (depth, panel width). A strip is padded to a multiple of TILE_RO
 repeating its last row or column. In every case s = factor * (the accumulated sum) + row term + column term.
 """
 
+import operator
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from fastlt.backends.conditioning import cancellation_zone, safe_reach
 from fastlt.backends.cpu.microkernel import TILE_ROWS, TILE_VECTORS, accumulate
 from fastlt.backends.cpu.routines import Code, Double, Doubles, Int, Ints, Pointer, Real, Reals, Variable, routine
-from fastlt.backends.tracing import F32, F64
+from fastlt.backends.tracing import F32, F64, I32, I64
 from fastlt.formulas.kernels import DOT, Kernel, measure_term, overlap_term
 
 SPARSE_VECTORS = 8  # one row at a time, so it takes this many sums to hide the latency of an addition
@@ -90,19 +91,38 @@ def transposed(vectors: list[Any]) -> list[Any]:
     return vectors
 
 
+def _features_in_use(code: Code, strip: list[Pointer], depth: Any, listed: Pointer) -> Any:
+    """Lists the features that are not zero in all of the strip's rows. Returns their number."""
+    for k in code.range(0, depth, code.lanes):
+        words = [row.load(k).view(listed.element) for row in strip]
+        listed.store(k, reduce(operator.or_, words))
+    count = Variable(code.integer(0))
+    for k in code.range(0, depth):  # in place, since the list never overtakes the words; and without a branch
+        in_use = listed[k] != 0
+        listed[count.value] = k
+        count.value = count.value - in_use.cast(I64)
+    return count.value
+
+
 def multiply_tiles(
     code: Code, rows: Pointer, stride: Any, count: Any, panels: Pointer, depth: Any, width: Any,
-    features: tuple[Any, Any], zero: Any, add_term: Callable[[Any, Any, Any], Any],
+    features: tuple[Any, Any], zero: Any, add_term: Callable[[Any, Any, Any], Any], skip_zeros: bool = False,
 ) -> Iterator[tuple[Any, Any, Any]]:  # fmt: skip
-    """Runs the micro-kernel over a strip and a chunk. Yields each vector of sums, after its row and first column."""
+    """Runs the micro-kernel over a strip and a chunk. Yields each vector of sums, after its row and first column.
+
+    `skip_zeros` is for 32-bit features, all at once, and a term that vanishes where the row does.
+    """
+    if skip_zeros:
+        listed = Pointer(code, code.builder.alloca(I32, (depth + code.lanes).llvm), I32)
     offsets = range(0, TILE_VECTORS * code.lanes, code.lanes)
     for i in code.range(0, count, TILE_ROWS):
         strip = [rows + (i + r) * stride for r in range(TILE_ROWS)]
+        in_use = _features_in_use(code, strip, depth, listed) if skip_zeros else None
         for j in code.range(0, width, offsets.stop):
             panel = panels + j * depth
             sums = accumulate(
                 code,
-                code.range(*features),
+                (listed[n].cast(I64) for n in code.range(0, in_use)) if skip_zeros else code.range(*features),
                 lambda k: [row[k] for row in strip],
                 lambda k: [panel.load(k * offsets.stop + v) for v in offsets],
                 [[zero] * TILE_VECTORS] * TILE_ROWS,
@@ -122,9 +142,8 @@ def dense_product(
     def add_term(total: Any, x: Any, z: Any) -> Any:
         return total + measure_term(measure, x, z)
 
-    over = partial(
-        multiply_tiles, code, rows, stride, count, panels, depth, width, zero=code.full(0), add_term=add_term
-    )
+    operands = (code, rows, stride, count, panels, depth, width)
+    over = partial(multiply_tiles, *operands, zero=code.full(0), add_term=add_term)
     for r, j, total in over((0, SLAB if slabs else depth)):
         tile.store(r * pitch + j, factor * total + (row_terms[r] + column_terms.load(j)))
     for first in code.range(SLAB, depth, SLAB) if slabs else ():

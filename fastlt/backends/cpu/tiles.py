@@ -90,7 +90,7 @@ def _grid_products(layout: Grid) -> dict[str, Any]:
         "factor": float(layout.kernel.scale * layout.step**2),
         "gather_rows": grid.gather(np.float32, distance=distance, columns=False),
         "gather_columns": grid.gather(np.float32, distance=distance, columns=True),
-        "product": grid.product(np.float32, distance=distance),
+        "product": grid.product(np.float32, distance=distance, skip_zeros=layout.skip_zeros),
     }
 
 
