@@ -67,6 +67,12 @@ def to_host(values: Any) -> Any:
     return gpu_arrays().to_host(values) if is_on_gpu(values) else unwrapped(values)
 
 
+def require_on_host(X: Any) -> None:
+    """For certificates and randomised predictors, which index their rows and compare predictions in NumPy."""
+    if is_on_gpu(X):
+        raise ValueError("This takes no arrays on a GPU: copy X to the host, and give the estimator device='cuda'")
+
+
 def answers_in_kind(method: Method) -> Method:
     """For a method of X: given an array on a GPU or a Dask array, it returns one of the same library.
 

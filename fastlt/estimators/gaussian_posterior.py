@@ -8,6 +8,7 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastlt import bounds
+from fastlt.backends.placement import require_on_host
 from fastlt.estimators.feature_space import WeightVector, classifier_objection
 from fastlt.estimators.sample import Sample, check_option, generator, is_frozen, seeded_clone, thawed
 from fastlt.inputs import as_matrix
@@ -74,6 +75,7 @@ class GaussianPosterior(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the exact chance that a draw predicts each class."""
         check_is_fitted(self)
+        require_on_host(X)
         rows = as_matrix(X)
         validate_data(self, X, reset=False, skip_check_array=True)
         scores = standardised_scores(WeightVector.of_classifier(self.model_), rows) / self.std_

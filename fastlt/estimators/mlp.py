@@ -14,7 +14,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import is_multilabel, type_of_target
 
 from fastlt.backends.network import Examples
-from fastlt.backends.placement import answers_in_kind
+from fastlt.backends.placement import answers_in_kind, to_host
 from fastlt.estimators.conventions import (
     ScoresOnHost,
     all_or_nothing,
@@ -157,6 +157,7 @@ class MLPClassifier(ScoresOnHost, ClassifierMixin, MLP):
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
         """Train for one epoch, going on from the last call. The first call needs all `classes`."""
         is_first = not self.__sklearn_is_fitted__()
+        classes = to_host(classes)
         if is_first and classes is None:
             raise ValueError("classes must be passed on the first call to partial_fit.")
         if not is_first and classes is not None and not np.array_equal(np.unique(classes), self.classes_):

@@ -14,7 +14,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, assert_all_finite, column_or_1d, get_tags, indexable
 from sklearn.utils.multiclass import check_classification_targets
 
-from fastlt.backends.placement import to_host, unwrapped
+from fastlt.backends.placement import require_on_host, to_host, unwrapped
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Sample:
     def checked(cls, estimator: Any, X: Any, y: Any) -> "Sample":
         if y is None:
             raise ValueError("this requires y to be passed, but the target y is None")
+        require_on_host(X)
         y = column_or_1d(to_host(y), warn=True)
         X, y = indexable(unwrapped(X), y)
         if len(y) == 0:

@@ -11,6 +11,7 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.multiclass import unique_labels
 from sklearn.utils.validation import check_is_fitted
 
+from fastlt.backends.placement import require_on_host
 from fastlt.estimators.sample import (
     Sample,
     check_option,
@@ -123,6 +124,7 @@ class MajorityVote(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the weight behind each class: the chance that a member drawn by weight predicts it."""
         check_is_fitted(self)
+        require_on_host(X)
         shares = None
         for weight, member in zip(self.weights_, self.estimators_, strict=True):
             votes = np.searchsorted(self.classes_, np.ravel(member.predict(X)))

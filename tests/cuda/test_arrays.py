@@ -123,6 +123,8 @@ BAD_CALLS = {
     "2D array": lambda put: gram(put(X[0])),
     "float32 or float64": lambda put: gram(put(X.astype(np.float16))),
     "copy it to the host": lambda put: gram(put(X), device="cpu"),
+    "give the estimator device='cuda'": lambda put: fastlt.certify(SVC(), put(X), Y),
+    "takes no arrays on a GPU": lambda put: fastlt.MajorityVote([SVC()]).fit(X, Y).predict(put(X)),
     "inconsistent numbers of samples": lambda put: SVC().fit(put(X), Y[1:]),
     "expecting 8 features": lambda put: SVC().fit(X, Y).predict(put(X[:, :3].copy())),
 }
@@ -132,6 +134,22 @@ BAD_CALLS = {
 def test_bad_input_names_its_cause(library, message):
     with pytest.raises(ValueError, match=message):
         BAD_CALLS[message](library.put)
+
+
+def test_partial_fit_takes_its_classes_from_a_gpu(library):
+    model = fastlt.MLPClassifier(5).partial_fit(library.put(X), library.put(Y), classes=library.put(np.arange(4)))
+    assert (model.device_, model.classes_.tolist()) == ("cuda", [0, 1, 2, 3])
+
+
+def test_no_address_is_pickled(library):
+    with pytest.raises(TypeError, match="array on a GPU"):
+        pickle.dumps(foreign.as_matrix(library.put(X), "X"))
+
+
+@needs_gpu
+def test_an_operator_on_numpy_arrays_pickles():
+    operator = KernelOperator(X, kernel="rbf", device="cuda")
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(operator)) @ Y, operator @ Y)
 
 
 @needs_gpu

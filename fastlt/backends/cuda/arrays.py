@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -46,6 +46,11 @@ class Array:
         self.size, self.ndim = math.prod(shape), len(shape)
         self.nbytes = self.size * self.dtype.itemsize
         self.strides = strides or tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "This refers to an array on a GPU, so it cannot be pickled or copied: build it from NumPy arrays"
+        )
 
     def __len__(self) -> int:
         return self.shape[0]

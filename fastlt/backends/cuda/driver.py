@@ -91,6 +91,9 @@ class Device:
         threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         self._call("cuMemPoolSetAttribute", self._pool, threshold, driver.cuuint64_t(_KEPT_BYTES))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return get_device, (self.ordinal,)  # the driver's handles mean nothing in another process
+
     def _attribute(self, name: str) -> int:
         attribute = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return _call("cuDeviceGetAttribute", attribute, self._handle)
