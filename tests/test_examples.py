@@ -39,7 +39,7 @@ def test_example(path, capsys):
     assert low <= float(re.search(pattern, capsys.readouterr().out)[1]) <= high
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/saving.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/saving.md", "docs/svm.md"])
 def test_python_blocks_of_a_page_run_in_turn(page):
     """A block that cannot run everywhere, such as one for a GPU, is marked `python no-run`."""
     names = {}
