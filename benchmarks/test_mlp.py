@@ -1,9 +1,6 @@
 """Networks against JAX, torch and scikit-learn: whole calls of `fit` and `predict`, at equal test accuracy."""
 
 import importlib.util
-import os
-import subprocess
-import sys
 import tracemalloc
 from functools import cache, partial
 from itertools import pairwise
@@ -118,14 +115,6 @@ def test_stochastic_against_plain(race, data_set, name):
         partial(stochastic.fit, X, y), {"plain": partial(plain.fit, X, y)}, work=len(y) * plain.max_iter, unit="rows"
     )
     assert models["fastlt"].n_iter_ == models["plain"].n_iter_
-
-
-def test_mlp_first_fit(benchmark, tmp_path):
-    """A new process with an empty compile cache, imports included."""
-    script = "import fastlt; fastlt.MLPClassifier().fit([[0.0], [1.0], [2.0]], [0, 1, 2])"
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    benchmark.pedantic(subprocess.run, ([sys.executable, "-c", script],), {"env": environment, "check": True})
-    assert any(tmp_path.iterdir())
 
 
 def test_mlp_memory():

@@ -103,6 +103,7 @@ class RefittingLearner:
             try:
                 model = clone(self.estimator).fit(training.X, training.y)
                 model.predict(self.sample[picks[:1]].X)
+                _margins(model, self.sample[picks[:1]])  # may fail where `predict` does not
             except (ValueError, np.linalg.LinAlgError) as error:
                 return self._review_after_failure(error, picks, outside)
             of_fit = list(raised)

@@ -17,12 +17,25 @@ from sklearn.utils.multiclass import check_classification_targets
 from fastlt.backends.placement import require_on_host, to_host, unwrapped
 
 
+def protected(X: Any) -> Any:
+    """Return rows that an estimator set to work in place, as by `copy=False`, cannot change for anyone else."""
+    if isinstance(X, np.ndarray):
+        view = X.view()
+        view.flags.writeable = False  # scikit-learn copies such an array if it has to write
+        return view
+    return X.copy() if sparse.issparse(X) or hasattr(X, "iloc") else X
+
+
 @dataclass(frozen=True)
 class Sample:
     """Rows in the caller's own container, so that a pipeline still finds its columns, and one target for each."""
 
-    X: Any
+    _rows: Any
     y: np.ndarray
+
+    @property
+    def X(self) -> Any:
+        return protected(self._rows)
 
     @classmethod
     def checked(cls, estimator: Any, X: Any, y: Any) -> "Sample":
@@ -37,7 +50,7 @@ class Sample:
         if is_classifier(estimator):
             check_classification_targets(y)
         if sparse.issparse(X) and not X.has_canonical_format:
-            # Some estimators tidy a matrix in place, and others misread repeated entries.
+            # Some estimators misread repeated entries.
             X = X.copy()
             X.sum_duplicates()
         return cls(X, y)
@@ -46,7 +59,7 @@ class Sample:
         return len(self.y)
 
     def __getitem__(self, rows: np.ndarray) -> "Sample":
-        return Sample(_safe_indexing(self.X, rows), self.y[rows])
+        return Sample(_safe_indexing(self._rows, rows), self.y[rows])
 
     def transformed(self, estimator: Any) -> "Sample":
         """Return the rows as the last step of a pipeline receives them. The earlier steps must be fitted."""

@@ -18,6 +18,7 @@ from fastlt.estimators.sample import (
     generator,
     is_frozen,
     mistakes,
+    protected,
     seeded_clone,
     takes_gram_matrix,
 )
@@ -127,7 +128,7 @@ class MajorityVote(ClassifierMixin, BaseEstimator):
         require_on_host(X)
         shares = None
         for weight, member in zip(self.weights_, self.estimators_, strict=True):
-            votes = np.searchsorted(self.classes_, np.ravel(member.predict(X)))
+            votes = np.searchsorted(self.classes_, np.ravel(member.predict(protected(X))))
             shares = np.zeros((len(votes), len(self.classes_))) if shares is None else shares
             shares[np.arange(len(votes)), votes] += weight
         return np.asarray(shares)
