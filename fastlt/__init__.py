@@ -14,6 +14,8 @@ _HOMES = {
     "Holdout": "fastlt.certificates.holdout",
     "KernelOperator": "fastlt.kernels",
     "KernelRidge": "fastlt.estimators.kernel_ridge",
+    "LinearSVC": "fastlt.estimators.linear_svm",
+    "LinearSVR": "fastlt.estimators.linear_svm",
     "MLPClassifier": "fastlt.estimators.mlp",
     "MLPRegressor": "fastlt.estimators.mlp",
     "MajorityVote": "fastlt.estimators.vote",
