@@ -45,7 +45,7 @@ def training_rows(arguments: Namespace, model: Any) -> tuple[Data, Data | None, 
 def _digest(data: Data) -> str:
     total = hashlib.sha256()
     for part in (data.X.data, data.X.indices.astype(np.int64)) if sparse.issparse(data.X) else (data.X,):
-        total.update(np.ascontiguousarray(part))
+        total.update(np.ascontiguousarray(part).data)
     return total.hexdigest()
 
 
