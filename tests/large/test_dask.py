@@ -24,6 +24,11 @@ from tests.svm.checks import assert_optimal, noisy_classes, noisy_curve
 BINARY, THREE_CLASSES, CURVE = noisy_classes(3000), noisy_classes(2400, classes=3), noisy_curve(1500)
 
 
+@pytest.fixture(autouse=True)
+def small_working_sets(monkeypatch):
+    monkeypatch.setattr("fastlt.backends.blocks.dual_state._SIZE", 16)
+
+
 @pytest.fixture(scope="module")
 def client():
     SVC().fit(*BINARY)  # so that the workers find most code compiled
@@ -100,6 +105,7 @@ def test_only_working_sets_leave_the_workers(cluster, monkeypatch):
         return fetch(rows, wanted)
 
     monkeypatch.setattr(ClusterRows, "fetch", spy)
+    monkeypatch.setattr(ClusterRows, "bytes_worth_a_wait", 0)  # as for wide rows
     assert_optimal(SVC().fit(chunked(X, 30_000), y), X, y)
     assert max(map(len, fetched)) < len(y) / 5
     assert len(np.unique(np.concatenate(fetched))) < len(y) / 2
@@ -145,6 +151,7 @@ def test_bad_input_names_its_cause(cluster):
         (ValueError, "inconsistent numbers", SVC(), chunked(X[1:])),
         (ValueError, "two dimensions", SVC(), chunked(X[:, 0])),
         (ValueError, "array declares", SVC(), chunked(X).map_blocks(lambda chunk: chunk[1:])),
+        (ZeroDivisionError, "by zero", SVC(), chunked(X).map_blocks(lambda chunk: 1 / 0, meta=X)),
         (ValueError, "device=None", SVC(device="cpu"), chunked(X)),
         (TypeError, "compute", SVC(kernel="precomputed"), chunked(X @ X.T)),
         (TypeError, "compute", MLPClassifier(), chunked(X)),

@@ -20,6 +20,7 @@ from tests.svm.checks import assert_optimal, noisy_classes, noisy_curve
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr("fastlt.backends.blocks.rows.BLOCK_ENTRIES", 2000)
+    monkeypatch.setattr("fastlt.backends.blocks.dual_state._SIZE", 16)
 
 
 @pytest.fixture

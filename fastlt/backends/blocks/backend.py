@@ -55,7 +55,8 @@ def _gram_spans(X: Matrix) -> list[slice]:
 
 class BlockBackend:
     def __init__(self, name: str, n_jobs: int | None) -> None:
-        self.name, self._local = name, CpuBackend(n_jobs)
+        # Starting a LocalCluster sets OMP_NUM_THREADS=1 in the client too, whose cores are idle while it solves.
+        self.name, self._local = name, CpuBackend(-1 if name == "dask" and n_jobs is None else n_jobs)
         self.networks = self._local.networks
 
     def gram(self, kernel: Kernel, X: Matrix, Z: Matrix | None, precision: Any) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The `DualState` of `BlockRows`. The gradient stays with the shards; beta and the working set are kept here.
 
-A round passes over all rows in play and, on a cluster, waits twice for the scheduler. So the working set is many times
+A round passes over all rows in play and, on a cluster, waits for the scheduler. So the working set is many times
 that of the CPU, whose own solver is run on it. No choice depends on how the rows are cut into shards.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fastlt.backends.blocks.rows import BlockRows, Handle, block_height, spans
+from fastlt.backends.blocks.rows import BlockRows, Handle, block_height, distinct, spans, stacked
 from fastlt.backends.blocks.shares import (
     AUDITED,
     FALLS,
@@ -20,16 +20,17 @@ from fastlt.backends.blocks.shares import (
     Offer,
     Share,
     Update,
+    least,
     moves_of,
     near_extremes,
+    reluctance,
     scattered,
-    worst,
 )
 from fastlt.backends.dual import GROUPS, Ascent, DualProblems
 from fastlt.backends.interface import Backend, KernelOverflowError, Matrix
 from fastlt.formulas.kernels import Kernel
 
-_SIZE = 28.0  # of a working set, times the root of its problem's
+_SIZE = 48.0  # of a working set, times the root of its problem's
 _SMALLEST_SIZE = 128
 _REDUCTION = 0.3  # of the violation within a working set
 _STEPS_A_VARIABLE = 50  # of a working set in one round, at most
@@ -116,9 +117,9 @@ class BlockDualState:
         """K @ weights from the gradients at this level. The rows behind the weights travel a block at a time."""
         support = np.flatnonzero(weights)
         behind = self._problems.rows[support]
-        distinct = np.unique(behind)
-        for span in spans(len(distinct), block_height(self._X.row_entries)):
-            rows = distinct[span]
+        needed = distinct(behind)[0]
+        for span in spans(len(needed), block_height(self._X.row_entries)):
+            rows = needed[span]
             variables = support[(rows[0] <= behind) & (behind <= rows[-1])]
             self._advance(
                 Z=self._X.fetch(rows), update=self._update(rows, variables, weights[variables], level, precision)
@@ -127,14 +128,30 @@ class BlockDualState:
     def _intercepts(self) -> np.ndarray:
         return (self._problems.intercept_weight or 0.0) * self._problems.sums(self._beta)
 
+    def _offer_sizes(self) -> np.ndarray:
+        """For each side. A problem that may soon be its own working set needs all of its variables."""
+        return np.where(self._in_play > 2 * self._sizes, self._sizes // 2, self._sizes)
+
+    def _ask(self, target: np.ndarray) -> Offer:
+        X, counts = self._X, self._offer_sizes()
+        row_bytes = 2 * len(X.shards) * counts.sum() * X.row_entries * X.dtype.itemsize
+        request = {"counts": counts, "blur": _BLUR * target, "staying": self._staying}
+        request["with_rows"] = row_bytes <= X.bytes_worth_a_wait
+        pairs = enumerate(zip(self._shares, X.shards, strict=True))
+        variables, gradient, rows, top, bottom = zip(
+            *X.gather([X.submit(k, Share.offer, *pair, **request) for k, pair in pairs]), strict=True
+        )
+        order, blocks = (
+            np.argsort(np.concatenate(variables), kind="stable"),
+            [part for part in rows if part is not None],
+        )
+        return Offer(
+            np.concatenate(variables)[order], np.concatenate(gradient)[order],
+            stacked(blocks)[order] if blocks else None, np.max(top, axis=0), np.min(bottom, axis=0),
+        )  # fmt: skip
+
     def _measure(self, target: np.ndarray) -> tuple[Offer, Ascent]:
-        if self._offer is None:
-            asked = self._on_shares(Share.offer, counts=self._sizes, blur=_BLUR * target, staying=self._staying)
-            variables, gradient, tops, bottoms = zip(*self._X.gather(asked), strict=True)
-            order = np.argsort(np.concatenate(variables), kind="stable")
-            self._offer = Offer(
-                np.concatenate(variables)[order], np.concatenate(gradient)[order], np.max(tops, 0), np.min(bottoms, 0)
-            )
+        self._offer = self._offer or self._ask(target)
         top, bottom = (limit.reshape(-1, GROUPS).copy() for limit in (self._offer.top, self._offer.bottom))
         if np.isnan([top, bottom]).any() or not np.isfinite(self._offer.gradient).all():
             raise KernelOverflowError
@@ -147,12 +164,14 @@ class BlockDualState:
         problems, variables, gradient = self._problems, offer.variables, offer.gradient
         moves = moves_of(self._beta[variables], problems.low[variables], problems.high[variables])
         ends, ranks = variables.searchsorted(problems.bounds), np.full(len(variables), np.inf)
+        counts = self._offer_sizes()
         for g in np.flatnonzero(np.diff(ends) * unsolved.repeat(GROUPS)):
-            own, p = slice(ends[g], ends[g + 1]), g // GROUPS
-            for side in (RISES, FALLS):
-                best = ends[g] + worst(
-                    variables[own], gradient[own], moves[own], side, self._sizes[p], _BLUR * target[p]
-                )
+            p = g // GROUPS
+            for side, sign in (RISES, 1), (FALLS, -1):
+                able = ends[g] + np.flatnonzero(moves[ends[g] : ends[g + 1]] & side)
+                values = reluctance(variables[able], sign * gradient[able], _BLUR * target[p])
+                best = least(values, counts[p])
+                best = able[best[np.argsort(values[best])]]
                 ranks[best] = np.minimum(ranks[best], np.arange(len(best)))
         ranks[np.isin(variables, self._staying)] = -1
         if self._may_shrink:
@@ -161,9 +180,8 @@ class BlockDualState:
         chosen = []
         for p in np.flatnonzero(unsolved):
             first, last = ends[GROUPS * p], ends[GROUPS * (p + 1)]
-            chosen.append(first + np.argsort(ranks[first:last], kind="stable")[: self._sizes[p]])
-        places = np.sort(np.concatenate(chosen))
-        return places[ranks[places] < np.inf]
+            chosen.append(first + least(ranks[first:last], self._sizes[p]))
+        return np.concatenate(chosen)
 
     def _solve(
         self, Z: Matrix, rows: np.ndarray, members: np.ndarray, gradient: np.ndarray, unsolved: np.ndarray,
@@ -205,23 +223,28 @@ class BlockDualState:
             return before
         chosen = self._choose(offer, before, unsolved, target)
         members = offer.variables[chosen]
-        rows = np.unique(problems.rows[members])
+        rows, places = distinct(problems.rows[members])
         Z = self._X.fetch(rows)
         counting = self._on_shares(Share.count_near, top=before.bottom, bottom=before.top) if self._may_shrink else []
-        block, *counts = self._X.gather([Z, *counting])
-        steps, self._may_shrink = self._shrink_to(np.sum(counts, axis=0), before) if counts else [], False
+        if offer.X is None:
+            (block,) = self._X.gather([Z])
+        else:
+            sources = np.empty_like(rows)
+            sources[places] = chosen
+            block = offer.X[sources]
 
-        whole = self._in_play <= self._sizes
+        whole = np.diff(members.searchsorted(problems.bounds[::GROUPS])) < self._sizes  # no candidate was left out
         goal = np.maximum(0.8 * target, np.where(whole, 0, _REDUCTION * before.violation))
         beta, taken = self._solve(
             block, rows, members, offer.gradient[chosen], unsolved, goal[unsolved], max_steps[unsolved]
         )
+        steps = self._shrink_to(np.sum(self._X.gather(counting), axis=0), before) if counting else []
         moves, moved = moves_of(beta, problems.low[members], problems.high[members]), beta != self._beta[members]
         update = self._update(rows, members[moved], (beta - self._beta[members])[moved], IN_PLAY, self._precision)
         self._advance(
             *steps, partial(Share.with_moves, variables=members[moved], moves=moves[moved]), Z=Z, update=update
         )
-        self._beta[members] = beta
+        self._beta[members], self._may_shrink = beta, False
         self._staying = self._stayers(members, moves)
         after = self._measure(target)[1]
         after.steps[unsolved] = taken
@@ -232,10 +255,10 @@ class BlockDualState:
         priority = scattered(members) + 2 * np.isin(members, self._staying) + (moves != RISES | FALLS)
         ends = members.searchsorted(self._problems.bounds[::GROUPS])
         staying = (
-            first + np.argsort(priority[first:last], kind="stable")[: size // 2]
+            first + least(priority[first:last], size // 2)
             for first, last, size in zip(ends, ends[1:], self._sizes, strict=False)
         )
-        return members[np.sort(np.concatenate(list(staying)))]
+        return members[np.concatenate(list(staying))]
 
     def shrink(self, ascent: Ascent) -> None:
         """The next round does it, which saves a wait."""

@@ -28,6 +28,18 @@ def block_height(row_entries: float) -> int:
     return max(_FEWEST_BLOCK_ROWS, int(BLOCK_ENTRIES / max(1, row_entries)))
 
 
+def distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows in increasing order, once each, and where each of `rows` stands among them.
+
+    They come in a few increasing runs, which a stable sort merges many times faster than `np.unique` sorts them.
+    """
+    order = np.argsort(rows, kind="stable")
+    ordered, places = rows[order], np.empty(len(rows), np.int64)
+    is_new = np.diff(ordered, prepend=-1) > 0
+    places[order] = is_new.cumsum() - 1
+    return ordered[is_new], places
+
+
 def stacked(blocks: Sequence[Matrix]) -> Matrix:
     if len(blocks) == 1:
         return blocks[0]
@@ -117,6 +129,7 @@ class BlockRows:
 
     device = "cpu"
     ndim = 2
+    bytes_worth_a_wait = 0.0  # so many take as long to arrive as one more `gather` would
 
     def __init__(self, shape: tuple[int, int], dtype: Any, shards: list[Handle], firsts: Any, owners: Any) -> None:
         self.shape, self.dtype, self.shards = shape, np.dtype(dtype), shards
@@ -172,8 +185,8 @@ class BlockRows:
         rows = np.arange(*index.indices(len(self))) if isinstance(index, slice) else np.asarray(index)
         if not len(rows):
             return self[:1][:0]
-        distinct, order = np.unique(rows, return_inverse=True)
-        return self.gather([self.fetch(distinct)])[0][order]
+        rows, places = distinct(rows)
+        return self.gather([self.fetch(rows)])[0][places]
 
     def assembled(self, results: list[Handle]) -> np.ndarray:
         """One array with an entry for each row, from those of the shards that hold any."""

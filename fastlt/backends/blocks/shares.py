@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from fastlt.backends.blocks.rows import BlockFunction, Shard
+from fastlt.backends.blocks.rows import BlockFunction, Shard, distinct
 from fastlt.backends.cpu.backend import CpuBackend
 from fastlt.backends.dual import GROUPS
 from fastlt.backends.interface import Matrix
@@ -31,20 +31,19 @@ def near_extremes(gradient: np.ndarray, moves: np.ndarray, top: np.ndarray, bott
 
 
 def scattered(variables: np.ndarray) -> np.ndarray:
-    """A fixed number in [0, 1) for each variable, which breaks ties evenly even if the rows are sorted."""
-    return (variables.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) * 2.0**-64
+    """A number in [-1/2, 1/2) that is each variable's own. It breaks ties evenly even if the rows are sorted."""
+    return (variables * np.int64(0x61C8864680B583EB)) * 2.0**-64
 
 
-def worst(
-    variables: np.ndarray, gradient: np.ndarray, moves: np.ndarray, side: int, count: int, blur: float
-) -> np.ndarray:
-    """Where the `count` variables stand that most want to move this way, in that order. Ties are `blur` wide."""
-    able = np.flatnonzero(moves & side > 0)
-    reluctance = (-gradient[able] if side == RISES else gradient[able]) + blur * scattered(variables[able])
-    if count < len(able):
-        kept = np.flatnonzero(reluctance <= np.partition(reluctance, count)[count])
-        able, reluctance = able[kept], reluctance[kept]
-    return able[np.argsort(reluctance, kind="stable")[:count]]
+def reluctance(variables: np.ndarray, urge: np.ndarray, blur: float) -> np.ndarray:
+    """Least for the worst violator. `urge` is the gradient of variables that can rise, or minus it if they can fall."""
+    return scattered(variables) * blur - urge
+
+
+def least(values: np.ndarray, count: int) -> np.ndarray:
+    """Where the `count` least finite values stand, with any that tie with the last."""
+    limit = np.partition(values, count - 1)[count - 1] if count < len(values) else np.inf
+    return np.flatnonzero(values <= min(limit, np.finfo(float).max))
 
 
 def _times(X: Matrix, vector: np.ndarray) -> np.ndarray:
@@ -68,6 +67,7 @@ class Offer(NamedTuple):
 
     variables: np.ndarray
     gradient: np.ndarray
+    X: Matrix | None  # the row of each, if that was asked for
     top: np.ndarray
     bottom: np.ndarray
 
@@ -94,7 +94,7 @@ class Share:
         ends, backend = which.searchsorted(self.bounds[::GROUPS]), CpuBackend(shard.n_jobs)
         for p in np.flatnonzero((np.diff(ends) > 0) & (np.diff(update.bounds) > 0)):
             own, span = which[ends[p] : ends[p + 1]], slice(*update.bounds[p : p + 2])
-            rows, repeats = np.unique(self.rows[own], return_inverse=True)
+            rows, repeats = distinct(self.rows[own])
             columns, weights = Z[update.columns[span]], update.weights[span]
             if update.kernel.name == "linear":
                 expansion: BlockFunction = partial(_times, vector=_times(columns.T, weights)[:, 0])
@@ -140,18 +140,23 @@ class Share:
         changes = np.split(abs(self.gradient - before.gradient), self.bounds[GROUPS:-1:GROUPS])
         return np.array([change.max(initial=0) for change in changes])
 
-    def offer(self, *, counts: np.ndarray, blur: np.ndarray, staying: np.ndarray) -> Offer:
+    def offer(
+        self, shard: Shard, *, counts: np.ndarray, blur: np.ndarray, staying: np.ndarray, with_rows: bool
+    ) -> Offer:
         """The `counts` worst on each side of each group of a problem, and any of `staying` that are here."""
-        playing = np.flatnonzero(self.level == IN_PLAY)
-        offered, groups = np.zeros(len(self.variables), bool), len(self.bounds) - 1
+        playing, groups = self.level == IN_PLAY, len(self.bounds) - 1
+        offered = np.zeros_like(playing)
         offered[self._find(staying)[1]] = True
-        top, bottom, ends = np.full(groups, -np.inf), np.full(groups, np.inf), playing.searchsorted(self.bounds)
-        for g in np.flatnonzero(np.diff(ends)):
-            own = playing[ends[g] : ends[g + 1]]
-            variables, gradient, moves = self.variables[own], self.gradient[own], self.moves[own]
-            top[g] = np.where(moves & RISES, gradient, -np.inf).max()
-            bottom[g] = np.where(moves & FALLS, gradient, np.inf).min()
-            for side in (RISES, FALLS):
-                offered[own[worst(variables, gradient, moves, side, counts[g // GROUPS], blur[g // GROUPS])]] = True
-        offered &= self.level == IN_PLAY
-        return Offer(self.variables[offered], self.gradient[offered], top, bottom)
+        top, bottom = np.full(groups, -np.inf), np.full(groups, np.inf)
+        for g in np.flatnonzero(np.diff(self.bounds)):
+            own, p = slice(*self.bounds[g : g + 2]), g // GROUPS
+            for side, sign, extremes in (RISES, 1, top), (FALLS, -1, bottom):
+                able = np.flatnonzero(playing[own] & (self.moves[own] & side > 0))
+                urge = self.gradient[own].take(able)
+                urge *= sign
+                extremes[g] = sign * urge.max(initial=-np.inf)
+                offered[own][able[least(reluctance(self.variables[own].take(able), urge, blur[p]), counts[p])]] = True
+        kept = np.flatnonzero(offered & playing)
+        rows, places = distinct(self.rows[kept])
+        X = shard.take(rows)[places] if with_rows and len(rows) else None
+        return Offer(self.variables[kept], self.gradient[kept], X, top, bottom)

@@ -76,6 +76,7 @@ def _client() -> Any:
 
 class ClusterRows(BlockRows):
     device = "dask"
+    bytes_worth_a_wait = 4e6
 
     def __init__(self, X: Any, dtype: Any, clean: Clean, n_jobs: int | None) -> None:
         """X has chunks of whole rows. `n_jobs` is for each worker; None is its own number of threads."""
@@ -110,11 +111,10 @@ class ClusterRows(BlockRows):
         super().__init__(X.shape, dtype, shards, *zip(*layout, strict=True))
 
     def _submit(self, worker: str, function: Callable[..., Any], *handles: Handle, **constants: Any) -> Handle:
+        placement = {"workers": [worker], "allow_other_workers": True} if worker else {}
         # Constants go in the task, however large: unlike scattered data, that can be sent again after a failure.
         with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}):
-            return self._client.submit(
-                partial(function, **constants), *handles, pure=False, workers=[worker], allow_other_workers=True
-            )
+            return self._client.submit(partial(function, **constants), *handles, pure=False, **placement)
 
     def submit(self, shard: int, function: Callable[..., Any], *handles: Handle, **constants: Any) -> Handle:
         return self._submit(self._workers[shard], function, *handles, **constants)
