@@ -111,6 +111,15 @@ def test_only_working_sets_leave_the_workers(cluster, monkeypatch):
     assert len(np.unique(np.concatenate(fetched))) < len(y) / 2
 
 
+def test_only_samples_of_rows_leave_the_workers_for_centres(cluster, monkeypatch):
+    monkeypatch.setattr("fastlt.solvers.ridge.nystrom._SMALLEST_SAMPLE", 500)
+    fetched, fetch = [], ClusterRows.fetch
+    monkeypatch.setattr(ClusterRows, "fetch", lambda rows, wanted: fetched.append(wanted) or fetch(rows, wanted))
+    (X, y), model = noisy_curve(8000), KernelRidge(kernel="rbf", n_centers=50, random_state=0)
+    np.testing.assert_allclose(clone(model).fit(chunked(X), y).predict(X), model.fit(X, y).predict(X), atol=1e-3)
+    assert 0 < sum(map(len, fetched)) < len(y) / 5
+
+
 def test_neither_chunks_nor_an_interruption_change_a_bit(cluster, tmp_path):
     X, y = BINARY
     expected, model = SVC().fit(chunked(X), y), saving(SVC(), tmp_path)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from scipy.linalg import blas, lapack
 
+from fastlt.backends import select_backend
 from fastlt.backends.blocks.rows import BlockRows
 from fastlt.backends.conditioning import fits_float32
 from fastlt.backends.interface import Backend, Matrix
@@ -57,6 +59,17 @@ class Gram:
         """K(X[rows], Z)."""
         parts = [self.backend.gram(self.kernel, self.X[run], Z, np.float64) for run in runs(rows, self.row_entries)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def summarise(self, rows: np.ndarray, Z: Matrix, summary: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """A number for each of `rows`, which increase, from its row of K(X, Z). It is computed where the row lies."""
+        if not isinstance(self.X, BlockRows):
+            return np.concatenate([summary(self.against(run, Z)) for run in runs(rows, Z.shape[0])])
+        kernel = self.kernel
+
+        def of_block(n_jobs: int | None, X: Matrix) -> np.ndarray:
+            return Gram(select_backend("cpu", n_jobs), kernel, X).summarise(np.arange(X.shape[0]), Z, summary)
+
+        return self.X.select(rows).map(lambda n_jobs: partial(of_block, n_jobs))
 
     def block(self, rows: np.ndarray, columns: np.ndarray | None = None) -> np.ndarray:
         if columns is None:

@@ -32,8 +32,13 @@ def _sample(landmarks: Landmarks, weights: np.ndarray, rng: np.random.Generator)
     for run in runs(rows[:: len(rows) // _SMALLEST_SAMPLE], probes.count):
         spread = add_outer(spread, probes.features(run) * np.sqrt(weights[run]))
     spread = shifted_cholesky(spread, 1e-10 * spread.diagonal().max())
-    whitened = (solve_lower(spread, probes.features(run)) for run in runs(rows, probes.count))
-    leverage = weights[rows] * np.concatenate([np.einsum("ij,ij->j", part, part) for part in whitened])
+    factor = probes.factor
+
+    def squared_norms(values: np.ndarray) -> np.ndarray:
+        whitened = solve_lower(spread, solve_lower(factor, values.T))
+        return np.einsum("ij,ij->j", whitened, whitened)
+
+    leverage = weights[rows] * probes.gram.summarise(rows, probes.Z, squared_norms)
     chances = np.minimum(1, size * (0.9 * leverage / (leverage.sum() or 1) + 0.1 / len(rows)))
     taken = rng.random(len(rows)) < chances
     return rows[taken], weights[rows[taken]] / chances[taken]
