@@ -14,6 +14,7 @@ _HOMES = {
     "Holdout": "fastlt.certificates.holdout",
     "KernelOperator": "fastlt.kernels",
     "KernelRidge": "fastlt.estimators.kernel_ridge",
+    "KernelRidgeCV": "fastlt.estimators.kernel_ridge_cv",
     "LinearSVC": "fastlt.estimators.linear_svm",
     "LinearSVR": "fastlt.estimators.linear_svm",
     "MLPClassifier": "fastlt.estimators.mlp",

@@ -15,7 +15,7 @@ def direct_bytes(n: int) -> float:
     return 4.0 * n * (n + min(n, _PANEL))
 
 
-def _weighted(blocks: Blocks, roots: np.ndarray, alpha: float, first: int, width: int) -> np.ndarray:
+def weighted_columns(blocks: Blocks, roots: np.ndarray, alpha: float, first: int, width: int) -> np.ndarray:
     """Columns first : first + width of S K S + alpha I, from the diagonal down."""
     rows = np.arange(first, len(roots))
     panel = blocks(rows, rows[:width] if width < len(rows) else None)
@@ -26,12 +26,12 @@ def _weighted(blocks: Blocks, roots: np.ndarray, alpha: float, first: int, width
     return panel
 
 
-def _factorise(blocks: Blocks, roots: np.ndarray, alpha: float, report: Report) -> list[np.ndarray] | None:
+def factorise(blocks: Blocks, roots: np.ndarray, alpha: float, report: Report) -> list[np.ndarray] | None:
     """The factor's panels, transposed so that BLAS takes any run of their rows as it lies; None if there is none."""
     n, panels = len(roots), list[np.ndarray]()
     for first in range(0, n, _PANEL):
         width = min(_PANEL, n - first)
-        panel = _weighted(blocks, roots, alpha, first, width).T
+        panel = weighted_columns(blocks, roots, alpha, first, width).T
         diagonal = panel.diagonal().copy()
         for earlier in panels:
             below = earlier[:, first - n :]
@@ -47,25 +47,45 @@ def _factorise(blocks: Blocks, roots: np.ndarray, alpha: float, report: Report) 
     return panels
 
 
+def _forward(panels: list[np.ndarray], Z: np.ndarray) -> np.ndarray:
+    """Z = L^-1 Z, in place. A run of the last panels is the factor of a trailing block."""
+    for panel in panels:
+        first, width = len(Z) - panel.shape[1], len(panel)
+        own, rest = Z[first : first + width].T, Z[first + width :].T
+        own[...] = solve_lower(panel[:, :width], own.T).T
+        if rest.size:
+            blas.dgemm(-1.0, own, panel[:, width:], 1.0, rest, overwrite_c=True)
+    return Z
+
+
+def substitute(panels: list[np.ndarray], B: np.ndarray) -> np.ndarray:
+    """(L L^T)^-1 B."""
+    Z = _forward(panels, np.array(B, order="C"))
+    for panel in reversed(panels):
+        first, width = len(Z) - panel.shape[1], len(panel)
+        own, rest = Z[first : first + width], Z[first + width :]
+        if rest.size:
+            own -= blas.dgemm(1.0, panel[:, width:], rest)
+        own[...] = solve_lower(panel[:, :width], own, transposed=True)
+    return Z
+
+
+def inverse_diagonal(panels: list[np.ndarray], report: Report) -> np.ndarray:
+    """The diagonal of (L L^T)^-1, in n^3 / 3 operations."""
+    parts = []
+    for turn, panel in enumerate(panels):
+        columns = _forward(panels[turn:], np.eye(*panel.shape[::-1]))
+        parts.append(np.einsum("ij,ij->j", columns, columns))
+        report(1 - (1 - (turn + 1) / len(panels)) ** 3)
+    return np.concatenate(parts)
+
+
 def solve_directly(blocks: Blocks, roots: np.ndarray, alpha: float, B: np.ndarray, report: Report) -> np.ndarray:
     """(S K S + alpha I)^-1 B in n^3 / 3 operations, or the least-squares solution if that is not positive definite."""
     n = len(roots)
-    panels = _factorise(blocks, roots, alpha, report)
+    panels = factorise(blocks, roots, alpha, report)
     if panels is None:
         require_memory(16.0 * n * n, "Least squares on a system that is not positive definite", "Raise alpha.")
         warnings.warn("Singular matrix in solving dual problem. Using least-squares solution instead.", stacklevel=2)
-        return lstsq(_weighted(blocks, roots, alpha, 0, n), B, cond=n * np.finfo(float).eps, overwrite_a=True)[0]
-    Z = B.copy()
-    spans = [
-        (slice(first, first + len(panel)), panel[:, : len(panel)], panel[:, len(panel) :])
-        for first, panel in zip(range(0, n, _PANEL), panels, strict=True)
-    ]
-    for span, corner, below in spans:
-        Z[span] = solve_lower(corner, Z[span])
-        if below.size:
-            Z[span.stop :] -= blas.dgemm(1.0, below, Z[span], trans_a=True)
-    for span, corner, below in reversed(spans):
-        if below.size:
-            Z[span] -= blas.dgemm(1.0, below, Z[span.stop :])
-        Z[span] = solve_lower(corner, Z[span], transposed=True)
-    return Z
+        return lstsq(weighted_columns(blocks, roots, alpha, 0, n), B, cond=n * np.finfo(float).eps, overwrite_a=True)[0]
+    return substitute(panels, B)

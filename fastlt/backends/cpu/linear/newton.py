@@ -189,7 +189,7 @@ def newton(board: np.ndarray, rows: Rows, plan: Plan, table: np.ndarray, w: np.n
             band = max(band, 2 / sigma)
         if waited > 1:
             band = np.inf
-        count = np.int64(0)  # a literal would compile the callees a second time
+        count = n - n  # a literal 0 would compile the callees a second time
         for row in range(n):
             members[np.uint64(count)] = row
             count += (violation[row] > -band) | (table[COUNTED, row] != 0)
