@@ -27,6 +27,11 @@ QUICK = {
     "test_svc_fit_small[200]",
     "test_svc_predict[10000x8_five_classes]",
     "test_svc_predict_one_row[20000x8]",
+    "test_svr_fit[SVR-synthetic]",
+    "test_svc_grid[peer-synthetic]",
+    "test_linear_svc_fit[20000x8_five_classes-squared_hinge]",
+    "test_linear_svc_fit[text_20000-hinge]",
+    "test_kl_inversions",
     "test_mlp_fit[synthetic_small-adam]",
     "test_mlp_defaults[300-adam]",
     "test_mlp_predict[synthetic_wide-100000]",
@@ -49,8 +54,11 @@ def pytest_configure(config):
         raise pytest.UsageError(error) from error
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
+        if missing := QUICK - {item.name for item in items}:
+            raise pytest.UsageError(f"--quick names benchmarks that were not found: {', '.join(sorted(missing))}")
         config.hook.pytest_deselected(items=[item for item in items if item.name not in QUICK])
         items[:] = [item for item in items if item.name in QUICK]
 

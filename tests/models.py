@@ -13,6 +13,8 @@ ESTIMATORS = {
     "NuSVR": fastlt.NuSVR(),
     "OneClassSVM": fastlt.OneClassSVM(),
     "SVCCV": fastlt.SVCCV(Cs=range(1, 3), gammas=["scale", 0.1], cv=2),
+    "LinearSVC": fastlt.LinearSVC(tol=1e-7, random_state=0),
+    "LinearSVR": fastlt.LinearSVR(loss="squared_epsilon_insensitive", tol=1e-7, random_state=0),
     "KernelRidge": fastlt.KernelRidge(kernel="rbf"),
     "MLPClassifier": fastlt.MLPClassifier(early_stopping=True, **NETWORK),
     "MLPRegressor": fastlt.MLPRegressor(**NETWORK),

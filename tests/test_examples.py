@@ -45,6 +45,7 @@ def test_python_blocks_of_a_page_run_in_turn(page):
     names = {}
     for block in re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S):
         exec(compile(block, page, "exec"), names)
+    assert "model" in names
 
 
 def test_the_api_page_has_every_public_name():

@@ -86,6 +86,17 @@ def kernel_classifier(model: Any) -> None:
     _require(model._weighted_classes.dtype == bool, "weighted_classes must be boolean")
 
 
+def linear_regressor(model: Any, *machines: int) -> None:
+    model._validate_params()
+    _floats("coef_", model.coef_, *machines, model.n_features_in_)
+    intercept = np.asarray(model.intercept_)  # a plain 0 if none was fitted
+    _floats("intercept_", intercept, *((machines or (1,)) if intercept.ndim else ()))
+
+
+def linear_classifier(model: Any) -> None:
+    linear_regressor(model, _classes(model) if _classes(model) > 2 else 1)
+
+
 def kernel_ridge(model: Any) -> None:
     model._validate_params()
     _floats("X_fit_", model.X_fit_, None, model.n_features_in_)

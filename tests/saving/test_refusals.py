@@ -132,6 +132,7 @@ EDITS = {
     "group_sizes has an entry out of range": ("SVC", f"{EXPANSION}.group_sizes", np.negative),
     "3 outputs, not 1": ("SVC", "state.classes_", lambda a: a[:2]),
     "not a valid sparse matrix": ("FrozenEstimator", f"{SPARSE}.csr.1", lambda a: a + 4),
+    "coef_ must be an array": ("LinearSVC", "state.coef_", lambda a: a[1:]),
     "coefs_ must be an array": ("MLPRegressor", "state.coefs_.1", lambda a: a[1:]),
     "'activation' parameter": ("MLPRegressor", "parameters.activation", "step"),
     "a value for each weight": ("MLPRegressor", "state.optimiser.dict.4.1.dict.0.1", lambda a: a[1:]),

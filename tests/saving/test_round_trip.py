@@ -31,6 +31,9 @@ VARIANTS = {
     "hard_margin": (SVC(C=np.inf, intercept="penalised"), X, np.array(["é", "b"])[1 * TWO]),
     "no_support_vectors": (SVR(epsilon=100), X, y),
     "feature_names": (SVR(kernel="poly"), frame(X), y),
+    "no_intercept": (fastlt.LinearSVC(fit_intercept=False, multi_class="crammer_singer"), SPARSE, TWO),
+    "weightless_class": (fastlt.LinearSVC(class_weight={0: 0}), X, y),
+    "regression_without_intercept": (fastlt.LinearSVR(fit_intercept=False), X, y),
     "ridge_linear": (fastlt.KernelRidge([1, 2]), SPARSE, np.column_stack([y, y])),
     "ridge_centres": (fastlt.KernelRidge(kernel="rbf", n_centers=9, random_state=0), X.astype(np.float32), y),
     "ridge_precomputed": (fastlt.KernelRidge(kernel="precomputed"), K, y),
@@ -139,6 +142,11 @@ def test_training_goes_on_as_if_never_saved(reloaded, options, step):
     model = MLPRegressor(**NETWORK | options | {"random_state": np.random.RandomState(1)})
     train = partial(getattr(MLPRegressor, step), X=X, y=y)
     assert_same(train(reloaded(train(model))), train(model), step)
+
+
+def test_sparsified_coefficients(reloaded):
+    model = fitted(ESTIMATORS["LinearSVC"]).sparsify()
+    assert_same(answers(reloaded(model), X), answers(model, X), "sparsified")
 
 
 def test_an_array_used_twice_is_stored_once_and_a_save_repeats_exactly(tmp_path):
