@@ -96,6 +96,7 @@ ESTIMATORS = {
     "ridge": fastlt.KernelRidge(kernel="rbf"),
     "linear_ridge": fastlt.KernelRidge(solver="cg", tol=1e-6),
     "ridge_on_centres": fastlt.KernelRidge(kernel="rbf", n_centers=9, tol=1e-6, random_state=0),
+    "ridge_cv": fastlt.KernelRidgeCV(cv=2, tol=1e-6),
     "classifier": fastlt.MLPClassifier(5, max_iter=2, random_state=0, early_stopping=True),
     "regressor": fastlt.MLPRegressor(hidden_layer_sizes=5, max_iter=2, random_state=0),
 }

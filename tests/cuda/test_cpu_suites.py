@@ -4,6 +4,7 @@ import pytest
 
 from tests.cuda.devices import needs_gpu
 from tests.ridge import test_kernel_ridge as ridge
+from tests.ridge import test_kernel_ridge_cv as ridge_grids
 from tests.svm import test_drop_in as drop_in
 from tests.svm import test_grid_search as grids
 from tests.svm import test_input as inputs
@@ -38,5 +39,6 @@ test_a_class_missing_from_a_fold = grids.test_a_class_missing_from_a_fold
 
 test_ridge_matches_scikit_learn = ridge.test_matches_scikit_learn
 test_conjugate_gradients = ridge.test_conjugate_gradients_meet_the_tolerance
+test_leaving_one_out = ridge_grids.test_leaving_one_out_in_closed_form
 test_centres = ridge.test_centres_give_the_best_function_in_their_span
 test_ridge_far_from_the_origin = ridge.test_data_far_from_the_origin
