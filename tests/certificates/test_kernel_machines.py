@@ -113,6 +113,19 @@ def test_margin_bound_pays_for_its_grid_and_the_intercept():
     assert certificate.risk_bound < 0.15
 
 
+@pytest.mark.parametrize("container", [np.asarray, np.float32, sparse.csr_array])
+@pytest.mark.parametrize("settings", [{"intercept_scaling": 3}, {"fit_intercept": False}, {"penalty": "l1"}], ids=str)
+def test_our_linear_svc_is_certified_as_scikit_learns_is(settings, container):
+    def risk_bounds(kind):
+        model = kind(C=0.1, tol=1e-7, max_iter=10**5, **settings)
+        requests = [(model, "pac-bayes"), (model, Margin(radius=4.5)), (GaussianPosterior(model, 0.1), "pac-bayes")]
+        return [certify(estimator, container(X), y, method).risk_bound for estimator, method in requests]
+
+    ours = risk_bounds(fastlt.LinearSVC)
+    assert ours == pytest.approx(risk_bounds(svm.LinearSVC), rel=1e-3)
+    assert ours[0] < 0.5
+
+
 def exact_margins(X, y, limits, scale=1.0):
     """Margins of the exact minimiser of every one-vs-one machine, laid out as `distances_to_optimum` does."""
     margins = np.empty((len(y), y.max()))
@@ -279,6 +292,7 @@ class Contrary(LogisticRegression):
         (LogisticRegression(), "margin", y, "radius"),
         (LogisticRegression(), Margin(radius=1), y, "radius is 1, but"),
         (SVC(), "stability", y, "penalised"),
+        (fastlt.LinearSVC(loss="hinge"), Stability(radius=9), y, "penalised"),
         (SVC(), Compression(rule="support-vectors"), y, "penalised"),
         (penalised(class_weight="balanced"), Compression(rule="support-vectors"), y, "class weights"),
         (penalised(kernel="linear"), Compression(rule="support-vectors"), y, "radius"),
