@@ -15,7 +15,7 @@ from fastlt.formulas.kernels import ABSOLUTE, DOT, SQUARED, Kernel
 
 _DENSIFY_FROM = 0.3  # the density at which a dense copy is about as large as the CSR matrix
 _MAX_HEAD = 1024
-_HEAD_FREQUENCY = 1 / 64  # rarer features cost less through an index than as mostly empty vectors
+_HEAD_FREQUENCY = 1 / 16  # rarer features cost less through an index than as mostly empty vectors
 _SLOTS = 1 << 14
 _ENCODED_ROWS = 256
 _NO_INTEGERS, _NO_FLOATS = as_input(np.empty(0, np.int64)), as_input(np.empty(0))

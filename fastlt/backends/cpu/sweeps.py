@@ -25,7 +25,7 @@ class Panels(NamedTuple):
     values: int
     terms: int
     sources: int  # the row behind each column
-    buckets: int  # for each chunk, a hash table of links into the postings
+    buckets: int  # for each chunk, a hash table of places in the postings
     postings: int
 
 
@@ -65,19 +65,21 @@ def _pack_panel(number: int, tiles: Tiles, columns: Rows, values: int, terms: in
 @compiled
 def pack(board: np.ndarray, tiles: Tiles, columns: Rows, index: np.ndarray) -> Panels:
     padded = -(-len(index) // tiles.padding) * tiles.padding
-    tails = (columns.starts, columns.head_ends, columns.keys, address(index, 0), len(index), tiles.chunk)
-    entries = call(tiles.index_tails, *tails, 0, 0, 0) if tiles.index_tails else 0
+    entries = call(tiles.count_tails, columns.starts, columns.head_ends, index, len(index)) if tiles.index_tails else 0
     chunks, table_size = -(-padded // tiles.chunk), 1
-    while table_size * chunks < 2 * entries:
+    while table_size * chunks < entries:
         table_size *= 2
     numbers = padded * (tiles.depth + 1) * tiles.itemsize // 8
-    memory = scratch(numbers + padded + chunks * table_size + entries * POSTING_FIELDS, np.int64)
+    memory = scratch(numbers + padded + chunks * table_size + 1 + entries * POSTING_FIELDS, np.int64)
     for j in range(padded):
         memory[numbers + j] = index[min(j, len(index) - 1)]
     values, sources, buckets = address(memory, 0), address(memory, numbers), address(memory, numbers + padded)
-    terms, postings = sources - padded * tiles.itemsize, buckets + 8 * chunks * table_size
+    terms, postings = sources - padded * tiles.itemsize, buckets + 8 * (chunks * table_size + 1)
     if tiles.index_tails:
-        call(tiles.index_tails, *tails, buckets, table_size, postings)
+        call(
+            tiles.index_tails, columns.values, columns.starts, columns.head_ends, columns.keys, index, len(index),
+            tiles.chunk, buckets, table_size, postings,
+        )  # fmt: skip
     _pack_panel(board, padded // tiles.panel, tiles, columns, values, terms, sources)
     keep_alive(index)
     return Panels(memory, len(index), padded, table_size, values, terms, sources, buckets, postings)
@@ -123,8 +125,8 @@ def _sweep_rows(
                 if tiles.add_tails:
                     call(
                         tiles.add_tails, rows.values, rows.starts, rows.head_ends, rows.keys, strip_index, count,
-                        columns.values, panels.buckets + 8 * chunk * panels.table_size, panels.table_size - 1,
-                        panels.postings, tiles.factor, tile, pitch,
+                        panels.buckets + 8 * chunk * panels.table_size, panels.table_size - 1, panels.postings,
+                        tiles.factor, tile, pitch,
                     )  # fmt: skip
                 if tiles.repair:
                     call(

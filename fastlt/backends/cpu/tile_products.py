@@ -20,8 +20,8 @@ from fastlt.formulas.kernels import DOT, Kernel, measure_term, overlap_term
 
 SPARSE_VECTORS = 8  # one row at a time, so it takes this many sums to hide the latency of an addition
 SLAB = 512  # features at a time, when a whole panel would not stay in L2
-# A posting is one tail entry of a column, in a linked list of those whose keys hash alike.
-KEY, COLUMN, POSITION, NEXT, POSTING_FIELDS = range(5)
+# A posting is one tail entry of a column. Those of a chunk whose keys hash alike lie together.
+KEY, COLUMN, VALUE_BITS, POSTING_FIELDS = range(4)
 _ROWS_AHEAD = 6
 
 
@@ -179,51 +179,56 @@ def sparse_product(
 
 
 @routine
-def index_tails(
-    code: Code, starts: Ints, head_ends: Ints, keys: Ints, index: Ints, count: Int, chunk: Int, buckets: Ints,
-    table_size: Int, postings: Ints,
-) -> Any:  # fmt: skip
-    """Fills a hash table of postings for each chunk of columns, unless table_size is 0. Returns their number."""
-    for slot in code.range(0, (count + chunk - 1) // chunk * table_size):
-        buckets[slot] = -1
-    link = Variable(code.integer(0))
+def count_tails(code: Code, starts: Ints, head_ends: Ints, index: Ints, count: Int) -> Any:
+    total = Variable(code.integer(0))
     for j in code.range(0, count):
-        for entry in code.range(head_ends[index[j]], starts[index[j] + 1]):
-            with code.when(table_size > 0):
-                posting, slot = (
-                    postings + link.value * POSTING_FIELDS,
-                    j // chunk * table_size + (keys[entry] & table_size - 1),
-                )
-                posting[KEY], posting[COLUMN], posting[POSITION], posting[NEXT] = (
-                    keys[entry],
-                    j % chunk,
-                    entry,
-                    buckets[slot],
-                )
-                buckets[slot] = link.value
-            link.value = link.value + 1
-    return link.value
+        total.value = total.value + starts[index[j] + 1] - head_ends[index[j]]
+    return total.value
+
+
+@routine
+def index_tails(
+    code: Code, values: Int, starts: Ints, head_ends: Ints, keys: Ints, index: Ints, count: Int, chunk: Int,
+    buckets: Ints, table_size: Int, postings: Ints, *, source: str,
+) -> None:  # fmt: skip
+    """Sorts the columns' postings by chunk and hash. Those of a slot are buckets[slot]:buckets[slot + 1]."""
+
+    def entries() -> Iterator[tuple[Any, Any, Any]]:
+        for j in code.range(0, count):
+            table, column = j // chunk * table_size, j % chunk
+            for entry in code.range(head_ends[index[j]], starts[index[j] + 1]):
+                yield column, entry, table + (keys[entry] & table_size - 1)
+
+    data, slots = typed_pointer(code, values, source), (count + chunk - 1) // chunk * table_size + 1
+    for slot in code.range(0, slots):
+        buckets[slot] = 0
+    for _, _, slot in entries():
+        buckets[slot] = buckets[slot] + 1
+    for slot in code.range(1, slots):
+        buckets[slot] = buckets[slot] + buckets[slot - 1]
+    for column, entry, slot in entries():
+        buckets[slot] = buckets[slot] - 1
+        posting = postings + buckets[slot] * POSTING_FIELDS
+        posting[KEY], posting[COLUMN], posting[VALUE_BITS] = keys[entry], column, data[entry].cast(F64).view(I64)
 
 
 @routine
 def add_tails(
-    code: Code, row_values: Int, starts: Ints, head_ends: Ints, keys: Ints, index: Ints, count: Int,
-    column_values: Int, buckets: Ints, bucket_mask: Int, postings: Ints, factor: Real, tile: Reals, pitch: Int,
-    *, measure: str, sources: tuple[str, str],
+    code: Code, values: Int, starts: Ints, head_ends: Ints, keys: Ints, index: Ints, count: Int, buckets: Ints,
+    bucket_mask: Int, postings: Ints, factor: Real, tile: Reals, pitch: Int, *, measure: str, source: str,
 ) -> None:  # fmt: skip
     """Adds the rare features that a row shares with a column."""
-    x, z = typed_pointer(code, row_values, sources[0]), typed_pointer(code, column_values, sources[1])
+    data = typed_pointer(code, values, source)
     for r in code.range(0, count):
-        out = tile + r * pitch
-        for entry in code.range(head_ends[index[r]], starts[index[r] + 1]):
-            key = keys[entry]
-            link = Variable(buckets[key & bucket_mask])
-            for _ in code.repeat_while(lambda: link.value >= 0):
-                posting = postings + link.value * POSTING_FIELDS
-                with code.when(posting[KEY] == key):
-                    term = overlap_term(measure, factor.like(x[entry]), factor.like(z[posting[POSITION]]))
-                    out[posting[COLUMN]] = out[posting[COLUMN]] + factor * term
-                link.value = posting[NEXT]
+        out, first, last = tile + r * pitch, head_ends[index[r]], starts[index[r] + 1]
+        for entry in code.range(first, last):  # so that the misses overlap, which the loop below cannot guess past
+            postings.prefetch(buckets[keys[entry] & bucket_mask] * POSTING_FIELDS)
+        for entry in code.range(first, last):
+            key, x = keys[entry], factor.like(data[entry])
+            for number in code.range(buckets[key & bucket_mask], buckets[(key & bucket_mask) + 1]):
+                posting = postings + number * POSTING_FIELDS
+                z = np.where(posting[KEY] == key, factor.like(posting[VALUE_BITS].view(F64)), 0)
+                out[posting[COLUMN]] = out[posting[COLUMN]] + factor * overlap_term(measure, x, z)
 
 
 def _dense_distance(code: Code, measure: str, x: Pointer, z: Pointer, depth: Any) -> Any:

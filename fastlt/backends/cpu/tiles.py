@@ -41,6 +41,7 @@ class Tiles(NamedTuple):
     gather_columns: int = 0
     place: int = 0
     product: int = 0
+    count_tails: int = 0
     index_tails: int = 0
     add_tails: int = 0
     repair: int = 0
@@ -78,8 +79,9 @@ def _float_products(layout: Layout, precision: Any, sources: tuple[str, str], sl
         "gather_rows": gathers[0],
         "gather_columns": gathers[1],
         "product": product,
-        "index_tails": tile_products.index_tails(np.float64) if tails else 0,
-        "add_tails": tile_products.add_tails(precision, measure=kernel.measure, sources=sources) if tails else 0,
+        "count_tails": tile_products.count_tails(np.float64) if tails else 0,
+        "index_tails": tile_products.index_tails(np.float64, source=sources[1]) if tails else 0,
+        "add_tails": tile_products.add_tails(precision, measure=kernel.measure, source=sources[0]) if tails else 0,
         "repair": tile_products.repair(precision, name=kernel.name, sparse=sparse, sources=sources) if expanded else 0,
     }
 
@@ -107,7 +109,7 @@ def plan_tiles(layout: Layout | Grid, precision: Any, row_dtype: str, columns: E
     column_bytes = max(depth, 1) * itemsize
     block = TILE_ROWS * min(16, max(1, _BLOCK_BYTES // (TILE_ROWS * column_bytes)))
     if products.get("add_tails"):
-        chunk = 512  # a row looks its rare features up once a chunk
+        chunk = 1024  # a row looks its rare features up once a chunk
     elif sparse or slabs:
         chunk = 128
     else:
@@ -118,7 +120,7 @@ def plan_tiles(layout: Layout | Grid, precision: Any, row_dtype: str, columns: E
         depth,
         stride=lanes * (-(-depth // lanes) | 1),  # an odd number of vectors spreads a strip over the cache's sets
         block=block,
-        strip=block if slabs else 4 * TILE_ROWS if sparse else TILE_ROWS,
+        strip=block if slabs else 8 * TILE_ROWS if sparse else TILE_ROWS,
         chunk=chunk,
         packed=chunk * max(1, min(8192, _PACKED_BYTES // column_bytes) // chunk),
         panel=lanes * TILE_VECTORS,
