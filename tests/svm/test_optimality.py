@@ -6,6 +6,7 @@ from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 
 from fastlt import SVC
+from fastlt.backends.cpu.stored_gram import StoredGram
 from fastlt.formulas.kernels import KERNEL_NAMES
 from tests.svm.checks import assert_optimal, machines, noisy_classes
 
@@ -80,6 +81,16 @@ def test_any_problem_is_solved_whatever_its_row_order_and_origin(n, d, classes, 
     objective, gap = model.dual_objective_, model.duality_gap_
     model.fit(X[::-1] + 100, y[::-1])
     assert (abs(model.dual_objective_ - objective) <= gap + model.duality_gap_ + 1e-5 * objective).all()
+
+
+@pytest.mark.parametrize(("n", "classes", "cache_size"), [(900, 2, 200), (2500, 2, 200), (2500, 2, 20), (1500, 6, 200)])
+def test_a_stored_gram_matrix(n, classes, cache_size, monkeypatch):
+    stored, store = [], StoredGram.store
+    monkeypatch.setattr(StoredGram, "store", lambda self, rows: (stored.append(len(rows)), store(self, rows)))
+    X, y = noisy_classes(n, 6, classes)
+    X = np.hstack([X, 0.1 * np.random.default_rng(0).normal(size=(n, 94))])
+    assert_optimal(SVC(C=30, gamma=0.3, cache_size=cache_size).fit(X, y), X, y)
+    assert stored and 4 * max(stored) ** 2 <= 1e6 * cache_size
 
 
 def test_pairs_in_several_batches(monkeypatch):

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from numba.core.codegen import get_host_cpu_features
 
-from fastlt import SVC
+from fastlt import SVC, SVCCV
 from fastlt.backends.cpu.vectors import FEATURES
 from tests.svm.checks import noisy_classes
 
@@ -67,6 +67,18 @@ def test_ctrl_c_stops_the_work_and_leaves_the_model_usable(method):
     assert time.process_time() - busy < 0.15, "threads are still working"
     np.testing.assert_array_equal(model.decision_function(X[:5]), expected)
     np.testing.assert_array_equal(model.fit(X[:8000], y[:8000]).decision_function(X[:5]), expected)
+
+
+def test_ctrl_c_stops_a_grid_search_and_its_threads(many_cores):
+    rng = np.random.default_rng(0)
+    X, y = rng.standard_normal((30_000, 20), np.float32), rng.integers(2, size=30_000)
+    search = SVCCV(Cs=np.logspace(0, 4, 50), gammas=[0.05, 0.1])
+    SVCCV(Cs=[1], gammas=[0.05], cv=2).fit(X[:4000], y[:4000])
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        search.fit(X, y)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("fastlt_")]
+    assert not hasattr(search, "best_params_")
 
 
 def test_a_second_process_compiles_nothing():
