@@ -23,6 +23,7 @@ CASES = {
     "penalised, sparse": (SVC(intercept="penalised"), sparse.csr_array(BINARY[0]), BINARY[1]),
     "hard margin": (SVC(C=np.inf, gamma=8), *noisy_classes(3000)),
     "batches and probabilities": (SVC(probability=True, random_state=0), *FOUR_CLASSES),
+    "stored Gram matrix": (SVC(C=5), *noisy_classes(2000, 100)),
     "NuSVC": (NuSVC(nu=0.3), *BINARY),
     "SVR": (SVR(), *CURVE),
     "NuSVR": (NuSVR(), *CURVE),
