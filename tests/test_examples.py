@@ -48,6 +48,10 @@ def test_python_blocks_of_a_page_run_in_turn(page):
     assert "model" in names
 
 
+def test_editors_see_every_public_name():
+    assert sorted(re.findall(r"import (\w+) as \1", Path(fastlt.__file__).read_text("utf-8"))) == fastlt.__all__
+
+
 def test_the_api_page_has_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text("utf-8")
     names = [*fastlt.__all__, *fastlt.nn.__all__, *fastlt.plot.__all__]
