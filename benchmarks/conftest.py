@@ -31,6 +31,7 @@ QUICK = {
     "test_svc_grid[peer-synthetic]",
     "test_linear_svc_fit[20000x8_five_classes-squared_hinge]",
     "test_linear_svc_fit[text_20000-hinge]",
+    "test_ridge_fit[synthetic-2000-float64]",
     "test_kl_inversions",
     "test_mlp_fit[synthetic_small-adam]",
     "test_mlp_defaults[300-adam]",

@@ -16,6 +16,7 @@ ESTIMATORS = {
     "LinearSVC": fastlt.LinearSVC(tol=1e-7, random_state=0),
     "LinearSVR": fastlt.LinearSVR(loss="squared_epsilon_insensitive", tol=1e-7, random_state=0),
     "KernelRidge": fastlt.KernelRidge(kernel="rbf"),
+    "KernelRidgeCV": fastlt.KernelRidgeCV(alphas=[0.1, 1], gammas=[None, 0.1], cv=2),
     "MLPClassifier": fastlt.MLPClassifier(early_stopping=True, **NETWORK),
     "MLPRegressor": fastlt.MLPRegressor(**NETWORK),
     "StochasticMLPClassifier": fastlt.StochasticMLPClassifier(prior="random", **NETWORK),

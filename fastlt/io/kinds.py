@@ -154,7 +154,7 @@ _SVM = _fields(
 )
 _SVC = _SVM | _fields("classes_ class_weight_ probA_ probB_", weighted_classes="_weighted_classes")
 _RIDGE = _fields("X_fit_ dual_coef_ solver_ n_iter_ device_ resumed_", gamma="_gamma", expansion="_evaluator")
-_SEARCH = _fields("best_estimator_ best_params_ best_score_ best_index_ cv_results_ n_splits_ device_")
+_SEARCH = _fields("best_estimator_ best_params_ best_score_ best_index_ cv_results_ n_splits_ n_iter_ device_")
 _LINEAR = _fields("coef_ intercept_ dual_objective_ duality_gap_ margin_ n_iter_ solver_ device_")
 _MLP = _fields(
     "coefs_ intercepts_ n_layers_ n_outputs_ out_activation_ n_iter_ t_ loss_ loss_curve_ best_loss_ "
@@ -183,10 +183,11 @@ _KINDS = [
     _svm("SVR", _SVM, checks.kernel_machine),
     _svm("NuSVR", _SVM, checks.kernel_machine),
     _svm("OneClassSVM", _SVM | _fields("offset_"), checks.kernel_machine),
-    _ours("SVCCV", _SEARCH | _fields("classes_ n_iter_"), checks.search),
+    _ours("SVCCV", _SEARCH | _fields("classes_"), checks.search),
     _ours("LinearSVC", _LINEAR | _fields("classes_"), checks.linear_classifier),
     _ours("LinearSVR", _LINEAR, checks.linear_regressor),
     _ours("KernelRidge", _RIDGE, checks.kernel_ridge),
+    _ours("KernelRidgeCV", _SEARCH, checks.search),
     _ours("MLPClassifier", _MLP | _MLP_LABELS, checks.mlp),
     _ours("MLPRegressor", _MLP, checks.mlp),
     _ours("StochasticMLPClassifier", _STOCHASTIC_MLP, checks.stochastic_mlp),
