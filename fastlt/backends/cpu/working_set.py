@@ -23,6 +23,8 @@ def bucket_extremes(
     for b in code.range(0, 2 * buckets, code.lanes):
         scores.store(b, -np.inf)
     poisoned = Variable(code.full(0) != 0)
+    # Zero, but LLVM cannot know. It would mask a store to the place of a load, which is slow on AMD's AVX2.
+    disguise = first >> 63
     for start in code.range(first, last, buckets):
         for b, mask in code.vectors(np.minimum(buckets, last - start)):
             g, value = gradient.load(start + b, mask), beta.load(start + b, mask)
@@ -32,8 +34,9 @@ def bucket_extremes(
             for place, score, movable in sides:
                 best = scores.load(place)
                 better = movable & (score > best)
-                scores.store(place, np.where(better, score, best))
-                winners.store(place, np.where(better, code.lane_numbers() + (start + b), winners.load(place)))
+                scores.store(place + disguise, np.where(better, score, best))
+                here = code.lane_numbers() + (start + b)
+                winners.store(place + disguise, np.where(better, here, winners.load(place)))
     top[0] = np.where(poisoned.value.any(), np.nan, _range_of(code, scores, buckets)[1])
     bottom[0] = -_range_of(code, scores + buckets, buckets)[1]
 
