@@ -39,7 +39,10 @@ def test_pieces_merge_into_the_page_and_leave_its_text_alone(tmp_path):
     pytest.importorskip("matplotlib")
     page = tmp_path / "page.md"
     page.write_text(f"before\n{report.START}\nold\n{report.END}\nafter\n")
-    pieces = saved(tmp_path / "1", {"fit[a]": 1, "fit[b]": 8}), saved(tmp_path / "2", {"fit[a]": 2, "x_against_y": 0.5})
+    pieces = (
+        saved(tmp_path / "1", {"fit[a]": 1, "fit[b]": 8}),
+        saved(tmp_path / "2", {"fit[a]": 2, "x_against_y": 0.5, "fit[fastlt]": 1}),
+    )
     assert report.main(["report", *pieces, "--page", str(page)]) == 0
     text = page.read_text()
     assert text.startswith("before\n") and text.endswith("\nafter\n") and "old" not in text
