@@ -142,7 +142,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
     (command := commands.add_parser("curve")).set_defaults(run=curve)
-    command.add_argument("--rows", type=int, nargs="+", default=[62_500, 125_000, 250_000, 500_000, 1_000_000])
+    command.add_argument("--rows", type=int, nargs="+", default=[125_000, 250_000, 500_000, 1_000_000])
     command.add_argument("--chart", type=Path)
     (command := commands.add_parser("cluster")).set_defaults(run=cluster)
     command.add_argument("--rows", type=int, default=200_000)

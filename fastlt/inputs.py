@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from fastlt.backends.blocks.rows import BlockRows, MappedRows
+from fastlt.backends.blocks.rows import BlockRows, mapped_rows
 from fastlt.backends.interface import Matrix
 from fastlt.backends.placement import dask_arrays, gpu_arrays, is_dask, is_mapped, is_on_gpu, row_spans, unwrapped
 from fastlt.formulas.kernels import KERNEL_NAMES, Kernel
@@ -75,7 +75,7 @@ def by_blocks(X: Any, device: str | None, n_jobs: int | None, name: str = "X") -
         rows = ClusterRows(X, float_type(X), partial(_clean_block, float_type(X), name), n_jobs)
     elif device != "cuda" and is_mapped(X):
         source = _checked_csr(X, name) if sparse.issparse(X) else np.asarray(X)
-        rows = MappedRows(source, float_type(X), partial(_clean_block, float_type(X), name), n_jobs)
+        rows = mapped_rows(source, float_type(X), partial(_clean_block, float_type(X), name), n_jobs)
     else:
         return X
     rows.check()

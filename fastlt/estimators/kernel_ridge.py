@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 from threadpoolctl import threadpool_limits
 
 from fastlt.backends import select_backend
-from fastlt.backends.blocks.rows import MappedRows
+from fastlt.backends.blocks.rows import BlockRows
 from fastlt.backends.cpu.team import thread_count
 from fastlt.backends.interface import KernelOverflowError, Matrix
 from fastlt.backends.placement import answers_in_kind
@@ -233,8 +233,8 @@ class KernelRidge(Checkpointed, RidgeBase):
         if not np.isfinite(coefficients).all():
             raise ValueError("The coefficients are not finite. Scale y or sample_weight down, or raise alpha")
 
-        X = as_matrix(X.source) if isinstance(X, MappedRows) else X
-        self.X_fit_ = X if isinstance(X, np.ndarray) or sparse.issparse(X) else X[np.arange(X.shape[0])]
+        X = as_matrix(X.source) if isinstance(X, BlockRows) and X.source is not None else X
+        self.X_fit_ = X if sparse.issparse(X) or X.device == "cpu" else X[np.arange(X.shape[0])]
         self.dual_coef_ = coefficients.reshape(-1, *y.shape[1:])
         self.n_iter_, self._gamma = max(solution.iterations for solution in found), self.gamma
         self._evaluator = self._evaluator_for(gram, coefficients)

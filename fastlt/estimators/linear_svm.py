@@ -18,6 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 from fastlt.backends import select_backend
 from fastlt.backends.cpu.linear.plan import Problems
 from fastlt.backends.interface import Matrix
+from fastlt.backends.placement import is_mapped, row_spans
 from fastlt.estimators.conventions import (
     BACKEND_CONSTRAINTS,
     all_or_nothing,
@@ -111,6 +112,8 @@ class _LinearMachine(BaseEstimator):
         if not hasattr(self, "coef_"):
             check_is_fitted(self, "coef_")
         self._require_cpu(X)
+        if is_mapped(X):
+            return np.concatenate([self._scores(X[span]) for span in row_spans(X)])
         X, weights = checked_rows(self, X, reset=False), self.coef_.T
         if sparse.issparse(X) or X.dtype == np.float64:
             scores = X @ weights

@@ -148,7 +148,7 @@ class _KernelClassifier(ScoresOnHost, ClassifierMixin, KernelMachine):
         dealt, scores, fits = np.concatenate(members), np.empty((len(labels), classes - 1)), []
         own_pairs = np.zeros((2, 1), int) if classes == 2 else coefficient_groups(np.zeros(classes, int)).targets  # type: ignore[union-attr]
         for fold in range(min(_CALIBRATION_FOLDS, len(dealt))):
-            held_out, fold_limits = np.sort(dealt[fold::_CALIBRATION_FOLDS]), limits.copy()
+            held_out, fold_limits = dealt[fold::_CALIBRATION_FOLDS], limits.copy()
             fold_limits[held_out] = 0
             stretch = _stretch_of(report, fold / _CALIBRATION_FOLDS, (fold + 1) / _CALIBRATION_FOLDS)
             model = self._train(X, labels, Merged(originals, fold_limits), stretch)

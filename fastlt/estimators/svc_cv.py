@@ -19,7 +19,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from fastlt.backends import select_backend
-from fastlt.backends.blocks.rows import BlockRows, rows_of
+from fastlt.backends.blocks.rows import rows_of
 from fastlt.backends.cpu.team import thread_count
 from fastlt.backends.dual import DualProblems
 from fastlt.backends.interface import Matrix
@@ -61,7 +61,7 @@ class _PathSVC(SVC):
         """A copy, with the settings that an `SVC` would derive from these rows alone."""
         model, labels = copy.copy(self), sample.labels
         model.gamma, model._rows = gamma, sample.X if gram is None else gram
-        model._choose_kernel(rows_of(sample.X, np.sort(train)) if gamma == "scale" and self._kernel else sample.X)
+        model._choose_kernel(rows_of(sample.X, train) if gamma == "scale" and self._kernel else sample.X)
         if gram is not None:
             model._kernel = None
         model.__dict__.pop("feature_names_in_", None)
@@ -220,7 +220,6 @@ class SVCCV(ScoresOnHost, ClassifierMixin, BaseEstimator):
         def follow_path(g: int, s: int, gram: np.ndarray | None, report: Report) -> None:
             train, test = splits[s]
             model = template.on_fold(sample, train, self.gammas[g], gram)
-            test = np.sort(test) if isinstance(X, BlockRows) else test
             held_out = model._rows[test] if callable(self.scoring) else rows_of(model._rows, test)
             for c, violation in enumerate(model.along(Cs, sample, report)):
                 scores[c, g, s] = self._score(model, held_out, sample.y[test], sample.weights[test])

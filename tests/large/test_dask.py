@@ -17,8 +17,9 @@ from fastlt import SVC, SVCCV, SVR, KernelRidge, MLPClassifier, NuSVC, NuSVR, On
 from fastlt.backends.blocks.dual_state import BlockDualState
 from fastlt.backends.dask.rows import ClusterRows, _deal, _Run
 from fastlt.backends.interface import KernelOverflowError
+from fastlt.inputs import by_blocks
 from tests.large.test_checkpoints import assert_same_model, saving, writes_of
-from tests.reference import kernel_matrix
+from tests.reference import dense, kernel_matrix
 from tests.svm.checks import assert_optimal, noisy_classes, noisy_curve
 
 BINARY, THREE_CLASSES, CURVE = noisy_classes(3000), noisy_classes(2400, classes=3), noisy_curve(1500)
@@ -64,6 +65,7 @@ CASES = {
     "OneClassSVM": (OneClassSVM(), *BINARY),
     "direct ridge": (KernelRidge(kernel="rbf"), *CURVE),
     "iterative ridge": (KernelRidge(kernel="rbf", solver="cg"), *CURVE),
+    "linear ridge": (KernelRidge(solver="cg"), *CURVE),
     "Nyström": (KernelRidge(kernel="rbf", n_centers=100, random_state=0), *CURVE),
 }
 
@@ -120,6 +122,19 @@ def test_only_samples_of_rows_leave_the_workers_for_centres(cluster, monkeypatch
     assert 0 < sum(map(len, fetched)) < len(y) / 5
 
 
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_a_selection_of_rows_is_a_matrix_like_any_other(cluster, tmp_path, form):
+    X, y = CURVE
+    whole, model = by_blocks(chunked(form(X), 400), None, None), KernelRidge(kernel="rbf", solver="cg")
+    for rows in (np.random.default_rng(0).integers(len(y), size=300), np.arange(1499, 1400, -1)):
+        part = whole.select(rows)
+        np.testing.assert_array_equal(dense(part[5:60]), X[rows[5:60]])
+        assert part.variance() == pytest.approx(X[rows].var())
+    fastlt.save(clone(model).fit(part, y[rows]), tmp_path / "model.npz")
+    expected = model.fit(X[rows], y[rows]).predict(X)
+    np.testing.assert_allclose(fastlt.load(tmp_path / "model.npz").predict(X), expected, atol=1e-4)
+
+
 def test_neither_chunks_nor_an_interruption_change_a_bit(cluster, tmp_path):
     X, y = BINARY
     expected, model = SVC().fit(chunked(X), y), saving(SVC(), tmp_path)
@@ -141,6 +156,7 @@ def test_gram_matrices_and_products(cluster, dtype, monkeypatch):
         np.testing.assert_allclose(result, expected, atol=3e-5 if dtype == np.float32 else 1e-12)
 
     check(fastlt.gram(chunked(X), **options), kernel_matrix(X, X, "rbf", 0.3, 3, 1))
+    check(fastlt.gram(chunked(sparse.csr_array(X)), sparse.csr_array(Z), **options), K)
     for left, right in [(chunked(X), Z), (X, chunked(Z, 250)), (chunked(X), chunked(Z, 250))]:
         check(fastlt.gram(left, right, **options), K)
         check(fastlt.kernel_matmul(left, right, chunked(V, 400), **options), K @ V)

@@ -10,7 +10,7 @@ from sklearn.base import clone
 from sklearn.model_selection import ShuffleSplit
 
 import fastlt
-from fastlt import SVC, SVCCV, SVR, KernelRidge, MLPClassifier, NuSVC, OneClassSVM
+from fastlt import SVC, SVCCV, SVR, KernelRidge, KernelRidgeCV, LinearSVC, MLPClassifier, NuSVC, OneClassSVM
 from fastlt.solvers.ridge.gram import runs
 from tests.large.test_checkpoints import assert_same_model, saving, writes_of
 from tests.reference import dense, kernel_matrix
@@ -55,6 +55,7 @@ def jobs_on(rows, X, y):
         "operator": (lambda: fastlt.KernelOperator(Z, rows, **options) @ (np.arange(len(y)) % 200 == 0), K.sum(axis=0)),
         "SVC": (lambda: svc.fit(rows, y).predict(rows), y),
         "Nyström": (lambda: ridge.fit(rows, y).predict(rows) > 0.5, y),
+        "linear": (lambda: LinearSVC(dual=True, tol=0.1).fit(rows, y).predict(rows), y),
         "MLP": (lambda: network.fit(rows, y).predict(rows), y),
     }
 
@@ -115,6 +116,14 @@ def test_a_grid_search(mapped, features, scoring):
     )
     results = (clone(search).fit(rows, y).cv_results_["mean_test_score"] for rows in (mapped(X), X))
     np.testing.assert_allclose(*results, atol=0.004)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "linear", "poly"])
+def test_a_ridge_search(mapped, kernel):
+    """This polynomial is not positive definite, so each fold is fitted apart, on rows out of order."""
+    X, y = noisy_curve(900)
+    search = KernelRidgeCV(alphas=[30], gammas=[0.1], kernel=kernel, coef0=-0.01, cv=ShuffleSplit(2, random_state=0))
+    np.testing.assert_allclose(*(clone(search).fit(rows, y).best_score_ for rows in (mapped(X), X)), atol=1e-5)
 
 
 def test_the_gram_matrix_of_a_map_with_itself(mapped):

@@ -25,19 +25,9 @@ def _add_columns(shard: Shard, Z: Matrix, total: Any, *, kernel: Kernel, V: np.n
     return total + shard.map(_expansion(shard.n_jobs, kernel, Z, V, precision))
 
 
-def _over_columns(shard: Shard, *, kernel: Kernel, X: Matrix, V: np.ndarray, precision: Any) -> Any:
-    """K(X, shard) @ V."""
-    blocks = shard.blocks(shard.own_rows())
-    return sum(_expansion(shard.n_jobs, kernel, Z, V[span], precision)(X) for span, Z in blocks)
-
-
 def _product(kernel: Kernel, Z: BlockRows, V: np.ndarray, precision: Any, X: Matrix) -> np.ndarray:
     if not isinstance(X, BlockRows):
-        parts = [
-            Z.submit(k, _over_columns, Z.shards[k], kernel=kernel, X=X, V=V[own], precision=precision)
-            for k, own in enumerate(Z.places(np.arange(len(Z))))
-        ]
-        return np.sum(Z.gather(parts), axis=0)
+        return Z.total(lambda columns, weights, n_jobs: _expansion(n_jobs, kernel, columns, weights, precision)(X), V)
     totals = [0.0] * len(X.shards)
     for span in spans(len(Z), block_height(Z.row_entries)):
         columns = Z.fetch(np.arange(span.start, span.stop)) if Z.device == X.device else Z[span]

@@ -16,6 +16,7 @@ _FEWEST_BLOCK_ROWS = 128
 Handle = Any  # of a task's result, wherever that is; `gather` brings it here
 Clean = Callable[[Any], Matrix]  # checks and converts a block
 BlockFunction = Callable[[Matrix], np.ndarray]  # gives a result for each row
+Term = Callable[[Matrix, np.ndarray, int | None], np.ndarray]  # of a block, its rows of V, and n_jobs
 
 
 def spans(count: int, height: int) -> Iterator[slice]:
@@ -46,50 +47,22 @@ def stacked(blocks: Sequence[Matrix]) -> Matrix:
     return sparse.vstack(blocks, "csr") if any(map(sparse.issparse, blocks)) else np.concatenate(blocks)
 
 
-class _Selection:
-    """piece[rows], read only when asked for."""
-
-    def __init__(self, piece: Any, rows: np.ndarray) -> None:
-        self._piece, self._rows = piece, rows
-        self.shape, self.size = (len(rows), piece.shape[1]), piece.size * len(rows) // piece.shape[0]
-
-    def __getitem__(self, index: slice | np.ndarray) -> Any:
-        return self._piece[self._rows[index]]
-
-
 class Shard:
-    """Runs of a matrix's rows, as they were given, and the threads that may work on them."""
+    """Some of a matrix's rows, and the threads that may work on them."""
 
-    def __init__(self, firsts: Sequence[int], pieces: Sequence[Any], clean: Clean, n_jobs: int | None) -> None:
-        self.firsts, self.pieces, self.clean, self.n_jobs = np.array(firsts), pieces, clean, n_jobs
-        self.entries = sum(piece.size for piece in pieces)  # SciPy counts those that are stored
+    n_jobs: int | None
+    row_entries: float  # that are stored, on average
 
     def own_rows(self) -> np.ndarray:
-        return np.concatenate(
-            [first + np.arange(piece.shape[0]) for first, piece in zip(self.firsts, self.pieces, strict=True)]
-        )
-
-    def select(self, rows: np.ndarray, places: np.ndarray) -> "Shard":
-        """The shard of a matrix whose rows `places` are these `rows`."""
-        ends = [*rows.searchsorted(self.firsts), len(rows)]
-        used = [k for k in range(len(self.pieces)) if ends[k] < ends[k + 1]]
-        pieces = [_Selection(self.pieces[k], rows[ends[k] : ends[k + 1]] - self.firsts[k]) for k in used]
-        return Shard([places[ends[k]] for k in used], pieces, self.clean, self.n_jobs)
+        """In increasing order, and numbered as in the whole matrix."""
+        raise NotImplementedError
 
     def take(self, rows: np.ndarray) -> Matrix:
-        """`rows` increase, and are numbered as in the whole matrix."""
-        parts = []
-        for first, piece, own in zip(
-            self.firsts, self.pieces, np.split(rows, rows.searchsorted(self.firsts[1:])), strict=True
-        ):
-            if len(own):
-                unbroken = own[-1] - own[0] < len(own)
-                parts.append(piece[own[0] - first : own[-1] + 1 - first] if unbroken else piece[own - first])
-        return self.clean(stacked(parts))
+        """Some of its own rows, in increasing order."""
+        raise NotImplementedError
 
     def blocks(self, rows: np.ndarray) -> Iterator[tuple[slice, Matrix]]:
-        height = block_height(self.entries / sum(piece.shape[0] for piece in self.pieces))
-        return ((span, self.take(rows[span])) for span in spans(len(rows), height))
+        return ((span, self.take(rows[span])) for span in spans(len(rows), block_height(self.row_entries)))
 
     def map(self, function: BlockFunction, rows: np.ndarray | None = None) -> np.ndarray:
         rows = self.own_rows() if rows is None else rows
@@ -101,6 +74,49 @@ class Shard:
         return out
 
 
+class Pieces(Shard):
+    """Runs of rows as they were given, each with the number of its first."""
+
+    def __init__(self, *pieces: Any, firsts: Sequence[int], clean: Clean, n_jobs: int | None) -> None:
+        self.pieces, self._firsts, self._clean, self.n_jobs = pieces, firsts, clean, n_jobs
+        self.row_entries = sum(piece.size for piece in pieces) / sum(piece.shape[0] for piece in pieces)
+
+    def own_rows(self) -> np.ndarray:
+        runs = zip(self._firsts, self.pieces, strict=True)
+        return np.concatenate([first + np.arange(piece.shape[0]) for first, piece in runs])
+
+    def take(self, rows: np.ndarray) -> Matrix:
+        parts, by_piece = [], np.split(rows, rows.searchsorted(self._firsts[1:]))
+        for first, piece, own in zip(self._firsts, self.pieces, by_piece, strict=True):
+            if len(own):
+                unbroken = own[-1] - own[0] < len(own)
+                parts.append(piece[own[0] - first : own[-1] + 1 - first] if unbroken else piece[own - first])
+        return self._clean(stacked(parts))
+
+
+class Selection(Shard):
+    """Row own[k] is row sources[k] of another shard."""
+
+    def __init__(self, whole: Shard, *, own: np.ndarray, sources: np.ndarray) -> None:
+        self.whole, self._own, self._sources = whole, own, sources
+        self.n_jobs, self.row_entries = whole.n_jobs, whole.row_entries
+
+    def own_rows(self) -> np.ndarray:
+        return self._own
+
+    def take(self, rows: np.ndarray) -> Matrix:
+        sources, places = distinct(self._sources[self._own.searchsorted(rows)])
+        return self.whole.take(sources)[places]
+
+
+def _taken(shard: Shard, *, rows: np.ndarray) -> Matrix:
+    return shard.take(rows)
+
+
+def _totalled(shard: Shard, *, term: Term, V: np.ndarray) -> Any:
+    return sum(term(block, V[span], shard.n_jobs) for span, block in shard.blocks(shard.own_rows()))
+
+
 def _joined(*parts: Matrix, order: np.ndarray | None) -> Matrix:
     return stacked(parts) if order is None else stacked(parts)[order]
 
@@ -110,9 +126,7 @@ def _mapped(shard: Shard, *, prepare: Callable[[int | None], BlockFunction]) -> 
 
 
 def _checked_entries(shard: Shard) -> int:
-    for _ in shard.blocks(shard.own_rows()):
-        pass
-    return shard.entries
+    return sum(block.size for _, block in shard.blocks(shard.own_rows()))
 
 
 def _row_moments(block: Matrix, origin: float) -> np.ndarray:
@@ -122,18 +136,19 @@ def _row_moments(block: Matrix, origin: float) -> np.ndarray:
 
 
 class BlockRows:
-    """A `Matrix` in shards. Rows firsts[k]:firsts[k + 1] belong to shard owners[k].
+    """A `Matrix` in shards. Row i belongs to shard owners[i], and shard k is kept at homes[k].
 
     This class runs tasks at once and in this process, so that a handle is the result itself.
     """
 
     device = "cpu"
     ndim = 2
+    source: Any = None  # the memory map, if this is all of one
     bytes_worth_a_wait = 0.0  # so many take as long to arrive as one more `gather` would
 
-    def __init__(self, shape: tuple[int, int], dtype: Any, shards: list[Handle], firsts: Any, owners: Any) -> None:
-        self.shape, self.dtype, self.shards = shape, np.dtype(dtype), shards
-        self._firsts, self._owners = np.asarray(firsts), np.asarray(owners)
+    def __init__(self, width: int, dtype: Any, shards: list[Handle], homes: list[str], owners: np.ndarray) -> None:
+        self.shape, self.dtype, self.shards, self._homes = (len(owners), width), np.dtype(dtype), shards, homes
+        self._owners = owners.astype(np.min_scalar_type(len(shards)))  # short keys sort by radix
 
     def submit(self, shard: int, function: Callable[..., Any], *handles: Handle, **constants: Any) -> Handle:
         """Start function(*results, **constants) where that shard is. It must not change its arguments."""
@@ -158,27 +173,27 @@ class BlockRows:
         """For each shard, where its own rows stand in `rows`."""
         if len(self.shards) == 1:
             return [np.arange(len(rows))]
-        owners = self._owners[self._firsts.searchsorted(rows, "right") - 1]
-        ends = np.bincount(owners, minlength=len(self.shards)).cumsum()
-        return np.split(np.argsort(owners.astype(np.min_scalar_type(len(ends))), kind="stable"), ends[:-1])
+        owners = self._owners[rows]
+        return np.split(
+            np.argsort(owners, kind="stable"), np.bincount(owners, minlength=len(self.shards)).cumsum()[:-1]
+        )
 
     def fetch(self, rows: np.ndarray) -> Handle:
         """Of the `Matrix` of these rows, which increase."""
         places = {k: own for k, own in enumerate(self.places(rows)) if len(own)}
-        parts = [self.submit(k, Shard.take, self.shards[k], rows=rows[own]) for k, own in places.items()]
+        parts = [self.submit(k, _taken, self.shards[k], rows=rows[own]) for k, own in places.items()]
         if len(parts) == 1:
             return parts[0]
         order = np.argsort(np.concatenate(list(places.values())), kind="stable")
         return self.submit(next(iter(places)), _joined, *parts, order=None if (np.diff(order) > 0).all() else order)
 
     def select(self, rows: np.ndarray) -> Self:
-        """These rows, in increasing order, without copying them. The result is for `map` and for reading."""
-        part = copy.copy(self)
-        part.shape, part._firsts = (len(rows), self.shape[1]), rows.searchsorted(self._firsts)
-        part.shards = [
-            self.submit(k, Shard.select, self.shards[k], rows=rows[own], places=own)
-            for k, own in enumerate(self.places(rows))
-        ]
+        """self[rows] for at least one row, without copying any."""
+        part, places = copy.copy(self), {k: own for k, own in enumerate(self.places(rows)) if len(own)}
+        shards = [self.submit(k, Selection, self.shards[k], own=own, sources=rows[own]) for k, own in places.items()]
+        owners = np.searchsorted(list(places), self._owners[rows])
+        BlockRows.__init__(part, self.shape[1], self.dtype, shards, [self._homes[k] for k in places], owners)
+        part.source = None
         return part
 
     def __getitem__(self, index: slice | np.ndarray) -> Matrix:
@@ -189,19 +204,25 @@ class BlockRows:
         return self.gather([self.fetch(rows)])[0][places]
 
     def assembled(self, results: list[Handle]) -> np.ndarray:
-        """One array with an entry for each row, from those of the shards that hold any."""
+        """One array with an entry for each row, from those of the shards."""
         parts = self.gather(results)
         if len(parts) == 1:
             return parts[0]
         out = np.empty((len(self), *parts[0].shape[1:]), parts[0].dtype)
-        for own, part in zip(filter(len, self.places(np.arange(len(self)))), parts, strict=True):
+        for own, part in zip(self.places(np.arange(len(self))), parts, strict=True):
             out[own] = part
         return out
 
     def map(self, prepare: Callable[[int | None], BlockFunction]) -> np.ndarray:
         """A result for each row. A shard's function is prepare(its n_jobs)."""
-        holders = np.unique(self._owners[np.diff(self._firsts, append=len(self)) > 0])
-        return self.assembled([self.submit(k, _mapped, self.shards[k], prepare=prepare) for k in holders])
+        return self.assembled([self.submit(k, _mapped, shard, prepare=prepare) for k, shard in enumerate(self.shards)])
+
+    def total(self, term: Term, V: np.ndarray) -> np.ndarray:
+        """The sum of `term` over all blocks. V has an entry for each row."""
+        places = enumerate(self.places(np.arange(len(self))))
+        return np.sum(
+            self.gather([self.submit(k, _totalled, self.shards[k], term=term, V=V[own]) for k, own in places]), 0
+        )
 
     def variance(self) -> float:
         """Of all entries together. They are measured from one of their own, so a constant matrix gives exactly 0."""
@@ -212,13 +233,13 @@ class BlockRows:
 
 
 def rows_of(X: Matrix, rows: np.ndarray) -> Matrix:
-    """X[rows] for rows in increasing order. `BlockRows` are not copied."""
+    """X[rows], except that `BlockRows` are not copied."""
     return X.select(rows) if isinstance(X, BlockRows) else X[rows]
 
 
-class MappedRows(BlockRows):
-    """A memory map of any dtype, order and strides, or CSR on mapped buffers."""
-
-    def __init__(self, source: Any, dtype: Any, clean: Clean, n_jobs: int | None) -> None:
-        super().__init__(source.shape, dtype, [Shard([0], [source], clean, n_jobs)], [0], [0])
-        self.source = source
+def mapped_rows(source: Any, dtype: Any, clean: Clean, n_jobs: int | None) -> BlockRows:
+    """Of a memory map of any dtype, order and strides, or of CSR on mapped buffers."""
+    shard = Pieces(source, firsts=[0], clean=clean, n_jobs=n_jobs)
+    rows = BlockRows(source.shape[1], dtype, [shard], [""], np.zeros(source.shape[0], np.uint8))
+    rows.source = source
+    return rows

@@ -13,12 +13,14 @@ import numpy as np
 from dask.sizeof import sizeof
 from scipy import sparse
 
-from fastlt.backends.blocks.rows import BlockRows, Clean, Handle, Shard
+from fastlt.backends.blocks.rows import BlockRows, Clean, Handle, Pieces, Selection
 
 _FEWEST_SHARD_ROWS = 256
 _SLACK = 1.05  # a worker keeps up to this times its due, rather than pass on a sliver
 
-sizeof.register(Shard, lambda shard: sizeof(shard.pieces))  # else the scheduler would think it free to move
+# Else the scheduler would think a shard free to move.
+sizeof.register(Pieces, lambda shard: sum(map(sizeof, shard.pieces)))
+sizeof.register(Selection, lambda shard: sizeof(shard.whole))
 
 
 class _Run(NamedTuple):
@@ -58,10 +60,6 @@ def _piece(chunk: Any, *, shape: tuple[int, int], rows: slice) -> Any:
     return (sparse.csr_array(chunk) if sparse.issparse(chunk) else chunk)[rows]
 
 
-def _shard(*pieces: Any, firsts: list[int], clean: Clean, n_jobs: int) -> Shard:
-    return Shard(firsts, pieces, clean, n_jobs)
-
-
 def _client() -> Any:
     try:
         from distributed import get_client
@@ -99,16 +97,18 @@ class ClusterRows(BlockRows):
             rows, shape = slice(run.first - first, run.last - first), (last - first, X.shape[1])
             return self._submit(homes[chunk], _piece, chunks[chunk], shape=shape, rows=rows)
 
-        self._workers = list(dealt)
         shards = [
             self._submit(
-                worker, _shard, *map(piece, own), firsts=[run.first for run in own], clean=clean,
+                worker, Pieces, *map(piece, own), firsts=[run.first for run in own], clean=clean,
                 n_jobs=n_jobs or threads[worker],
             )
             for worker, own in dealt.items()
         ]  # fmt: skip
-        layout = sorted((run.first, k) for k, own in enumerate(dealt.values()) for run in own)
-        super().__init__(X.shape, dtype, shards, *zip(*layout, strict=True))
+        owners = np.empty(len(X), np.int32)
+        for k, own in enumerate(dealt.values()):
+            for run in own:
+                owners[run.first : run.last] = k
+        super().__init__(X.shape[1], dtype, shards, list(dealt), owners)
 
     def _submit(self, worker: str, function: Callable[..., Any], *handles: Handle, **constants: Any) -> Handle:
         placement = {"workers": [worker], "allow_other_workers": True} if worker else {}
@@ -117,7 +117,7 @@ class ClusterRows(BlockRows):
             return self._client.submit(partial(function, **constants), *handles, pure=False, **placement)
 
     def submit(self, shard: int, function: Callable[..., Any], *handles: Handle, **constants: Any) -> Handle:
-        return self._submit(self._workers[shard], function, *handles, **constants)
+        return self._submit(self._homes[shard], function, *handles, **constants)
 
     def gather(self, handles: list[Handle]) -> list[Any]:
         return self._client.gather(handles)

@@ -61,7 +61,7 @@ class Gram:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def summarise(self, rows: np.ndarray, Z: Matrix, summary: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """A number for each of `rows`, which increase, from its row of K(X, Z). It is computed where the row lies."""
+        """A number for each of `rows`, from its row of K(X, Z). It is computed where the row lies."""
         if not isinstance(self.X, BlockRows):
             return np.concatenate([summary(self.against(run, Z)) for run in runs(rows, Z.shape[0])])
         kernel = self.kernel
@@ -80,11 +80,15 @@ class Gram:
         """K(left, right) @ V, where either side may be X."""
         if self.kernel.name == "linear" and left is right:  # X (X^T V) takes O(n d) time
             weights = self.linear_weights(V)
+            if isinstance(self.X, BlockRows):
+                return self.X.map(lambda _: lambda block: block @ weights)
             return np.concatenate([block @ weights for _, block in self._row_blocks()])
         return self.backend.expansion(self.kernel, right, np.ascontiguousarray(V), precision)(left)
 
     def linear_weights(self, V: np.ndarray) -> np.ndarray:
         """X^T V."""
+        if isinstance(self.X, BlockRows):
+            return self.X.total(lambda block, weights, _: block.T @ weights, V)
         return sum((block.T @ V[rows] for rows, block in self._row_blocks()), np.zeros((self.X.shape[1], V.shape[1])))
 
     def _row_blocks(self) -> Iterator[tuple[np.ndarray, Matrix]]:

@@ -12,6 +12,7 @@ from fastlt.backends.cpu.linear.reading import LANES, Form
 from fastlt.backends.cpu.tasks import tasks
 from fastlt.backends.cpu.team import Team
 from fastlt.backends.interface import Matrix
+from fastlt.backends.placement import is_mapped
 
 _SPARSE_BELOW = 0.25  # share of non-zero entries
 _WORTH_COMPRESSING = 1 << 16  # entries
@@ -62,7 +63,7 @@ class Data:
             raise ValueError(f"A linear SVM takes fewer than 2**31 rows and features, but X has the shape {X.shape}")
         if sparse.issparse(X):
             arrays = as_input(X.data), as_input(X.indices, np.int32), as_input(X.indptr, np.int64)
-        elif _is_mostly_zero(X):
+        elif _is_mostly_zero(X) and not is_mapped(X):
             arrays = team.run(_compressed, as_input(X), work=100.0 * X.size)
         else:
             arrays = as_input(X), np.empty(0, np.int32), np.empty(0, np.int64)
