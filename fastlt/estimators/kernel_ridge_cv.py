@@ -18,8 +18,9 @@ from fastlt.estimators.conventions import all_or_nothing, store_parameters
 from fastlt.estimators.grid_results import record_grid
 from fastlt.estimators.kernel_ridge import KernelRidge, RidgeBase, checked_penalties
 from fastlt.solvers.ridge.direct import direct_bytes
+from fastlt.solvers.ridge.folds import predict_held_out
 from fastlt.solvers.ridge.gram import Report, stretch
-from fastlt.solvers.ridge.held_out import Folds, leave_one_out
+from fastlt.solvers.ridge.leave_one_out import leave_one_out
 
 Split = tuple[np.ndarray, np.ndarray]
 
@@ -149,23 +150,19 @@ class KernelRidgeCV(RidgeBase):
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:  # fmt: skip
         """For each split, its test rows and their predictions, of shape (alphas, rows, targets)."""
         gram, tol = self._gram(X, gamma), self.tol or (1e-4 if X.dtype == np.float32 else 1e-6)
-        shared = Folds(gram, weights, alphas, 1e6 * self.cache_size) if gram and gram.is_positive else None
-        at_once = shared.at_once if shared else 1
-        for first in range(0, len(splits), at_once):
-            batch = splits[first : first + at_once]
-            part = stretch(report, first / len(splits), (first + len(batch)) / len(splits))
-            if shared:
-                folds = [weights * np.bincount(train, minlength=len(Y)) for train, _ in batch]
-                found, converged = shared.predict(folds, Y, tol, min(self.max_iter, _SHARED_ITERATIONS), part)
-            else:
-                found, converged = np.empty((len(Y), 1, len(alphas), Y.shape[1])), np.zeros((1, len(alphas)), bool)
-            for f, (train, test) in enumerate(batch):
-                for a in np.flatnonzero(~converged[f]):
-                    fitted, new = (self._rows(X, rows, train) for rows in (train, test))
-                    model = self._model(alpha=alphas[a], gamma=gamma).fit(fitted, Y[train], weights[train])
-                    found[test, f, a] = model.predict(new)
-                yield test, found[test, f].swapaxes(0, 1)
-            part(1)
+        if gram and gram.is_positive:
+            iterations, budget = min(self.max_iter, _SHARED_ITERATIONS), 1e6 * self.cache_size
+            found = predict_held_out(gram, Y, weights, alphas, splits, tol, iterations, budget, report)
+        else:
+            found = [np.full((len(alphas), len(test), Y.shape[1]), np.nan) for _, test in splits]
+        for turn, ((train, test), predictions) in enumerate(zip(splits, found, strict=True)):
+            for a in np.flatnonzero(np.isnan(predictions).any(axis=(1, 2))):
+                fitted, new = (self._rows(X, rows, train) for rows in (train, test))
+                predictions[a] = (
+                    self._model(alpha=alphas[a], gamma=gamma).fit(fitted, Y[train], weights[train]).predict(new)
+                )
+            report((turn + 1) / len(splits))
+            yield test, predictions
 
     def _rows(self, X: Matrix, rows: np.ndarray, train: np.ndarray) -> Matrix:
         return X[np.ix_(rows, train)] if self.kernel == "precomputed" else rows_of(X, rows)

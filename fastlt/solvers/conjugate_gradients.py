@@ -90,6 +90,10 @@ def conjugate_gradients(
                 if not rough and checked > before / 2:
                     break
                 rough, energy = False, np.zeros(len(sizes))
+            # A column far ahead of the others may be lost in rounding before them, and then starts afresh by itself.
+            energy = np.where(
+                _dots(residual - recurred, residual - recurred) > 0.1 * _dots(recurred, recurred), 0, energy
+            )
         stage.offer(record)
     stage.keep(lambda: {**record(), "ended": True})
     return Solution(X * sizes, iteration, checked)

@@ -6,7 +6,7 @@ from sklearn.metrics import r2_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, LeaveOneOut, TimeSeriesSplit
 from sklearn.utils.estimator_checks import check_estimator
 
-from fastlt import KernelRidgeCV
+from fastlt import KernelRidge, KernelRidgeCV
 from tests.reference import kernel_matrix
 from tests.ridge.test_kernel_ridge import problem
 
@@ -77,3 +77,12 @@ def test_leaving_one_out_in_closed_form(monkeypatch, count, kernel):
 def test_refuses(settings, error, message):
     with pytest.raises(error, match=message):
         KernelRidgeCV(**settings).fit(*problem()[:2])
+
+
+@pytest.mark.parametrize("gamma", [0.01, 0.1, 2])
+def test_smooth_and_rough_kernels_need_no_fit_but_the_last(monkeypatch, gamma):
+    fits, fit = [], KernelRidge.fit
+    monkeypatch.setattr(KernelRidge, "fit", lambda *arguments: fits.append(1) or fit(*arguments))
+    X, Y, weights, _ = problem(400, 8)
+    KernelRidgeCV(alphas=np.geomspace(1e-3, 1e3, 7), gammas=[gamma]).fit(X, Y, weights)
+    assert len(fits) == 1

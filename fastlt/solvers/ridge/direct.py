@@ -1,6 +1,7 @@
 """Cholesky's method by panels of columns, which stores and computes half of the matrix and can be interrupted."""
 
 import warnings
+from collections.abc import Iterator
 
 import numpy as np
 from scipy.linalg import blas, lapack, lstsq
@@ -70,14 +71,30 @@ def substitute(panels: list[np.ndarray], B: np.ndarray) -> np.ndarray:
     return Z
 
 
+def _inverse_factor(panels: list[np.ndarray], report: Report) -> Iterator[np.ndarray]:
+    """The panels of L^-1, from the diagonal down, in n^3 / 3 operations. It uses up the list."""
+    count = len(panels)
+    while panels:
+        yield _forward(panels, np.eye(*panels[0].shape[::-1]))
+        del panels[0]
+        report(1 - (len(panels) / count) ** 3)
+
+
 def inverse_diagonal(panels: list[np.ndarray], report: Report) -> np.ndarray:
-    """The diagonal of (L L^T)^-1, in n^3 / 3 operations."""
-    parts = []
-    for turn, panel in enumerate(panels):
-        columns = _forward(panels[turn:], np.eye(*panel.shape[::-1]))
-        parts.append(np.einsum("ij,ij->j", columns, columns))
-        report(1 - (1 - (turn + 1) / len(panels)) ** 3)
-    return np.concatenate(parts)
+    """The diagonal of (L L^T)^-1."""
+    return np.concatenate([np.einsum("ij,ij->j", part, part) for part in _inverse_factor(panels, report)])
+
+
+def inverse(panels: list[np.ndarray], report: Report) -> np.ndarray:
+    """(L L^T)^-1, in Fortran order."""
+    parts = list(_inverse_factor(panels, report))
+    n = len(parts[0])
+    out, spans = np.empty((n, n), order="F"), [slice(n - len(part), n - len(part) + part.shape[1]) for part in parts]
+    for j, right in enumerate(parts):
+        for i, left in enumerate(parts[j:], j):
+            block = blas.dgemm(1.0, left.T, right[-len(left) :].T, trans_b=True)
+            out[spans[i], spans[j]], out[spans[j], spans[i]] = block, block.T
+    return out
 
 
 def solve_directly(blocks: Blocks, roots: np.ndarray, alpha: float, B: np.ndarray, report: Report) -> np.ndarray:
