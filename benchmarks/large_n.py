@@ -125,7 +125,7 @@ def cluster(rows, workers, models, repeats):
             contenders = {"threads": (model, X), "workers": (MODELS[name](), spread)}
             for model, data in contenders.values():
                 model.fit(data[:_WARM_UP_ROWS], targets[:_WARM_UP_ROWS])
-            for _ in range(repeats):
+            for _ in range(repeats if name == "SVC" else 1):
                 for place, (model, data) in contenders.items():
                     solves.clear()
                     sent = _loopback_bytes()
@@ -148,7 +148,7 @@ def main():
     command.add_argument("--rows", type=int, default=200_000)
     command.add_argument("--workers", type=int, default=2)
     command.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    command.add_argument("--repeats", type=int, default=3)
+    command.add_argument("--repeats", type=int, default=3, help="of SVC")
     options = vars(parser.parse_args())
     options.pop("run")(**options)
 

@@ -130,7 +130,7 @@ class BlockDualState:
 
     def _offer_sizes(self) -> np.ndarray:
         """For each side. A problem that may soon be its own working set needs all of its variables."""
-        return np.where(self._in_play > 2 * self._sizes, self._sizes // 2, self._sizes)
+        return np.where(self._in_play > 2 * self._sizes, self._sizes * 3 // 8, self._sizes)
 
     def _ask(self, target: np.ndarray) -> Offer:
         X, counts = self._X, self._offer_sizes()
