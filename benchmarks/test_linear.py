@@ -21,6 +21,7 @@ SYNTHETIC = {
     "8000x200": partial(workloads.synthetic_classification, 8000, 200),
     "500x5000": partial(workloads.synthetic_classification, 500, 5000),
     "text_20000": partial(workloads.synthetic_text, 20_000),
+    "one_hot_40000": partial(workloads.synthetic_categories, 40_000),
     "text_100000": partial(workloads.synthetic_text, 100_000),
 }
 REAL = ["newsgroups20", "a9a", "a9a_csr", "w8a_csr", "ijcnn1", "letter26", "covtype7"]

@@ -79,6 +79,14 @@ def synthetic_classification(n, d=8, dtype=np.float32, classes=2):
     return Workload(X, np.digitize(y, cuts), X_test, np.digitize(y_test, cuts), parameters)
 
 
+def synthetic_categories(n, columns=15, levels=400, dtype=np.float32):
+    """One-hot rows, whose features are exactly collinear, and their noisy labels."""
+    rng = np.random.default_rng(0)
+    features = (levels ** rng.random((n, columns))).astype(int) + levels * np.arange(columns)
+    X = sparse.csr_matrix((np.ones(n * columns, dtype), features.ravel(), np.arange(n + 1) * columns))
+    return X, (X @ rng.normal(size=X.shape[1]) + 3 * rng.normal(size=n) > 0).astype(int)
+
+
 def synthetic_text(n, d=50_000, words=80, dtype=np.float32, n_test=2000):
     """Rows of Zipf-distributed words, of about unit length, labelled by a random linear rule."""
     rng, count = np.random.default_rng(0), n + n_test

@@ -94,6 +94,16 @@ def test_converges_on_awkward_data(name, seed):
     assert_gap_is_true(model.fit(X, y, weights), X, y, weights)
 
 
+@pytest.mark.parametrize("name", ["squared_hinge", "hinge"])
+def test_slow_ascent_hands_over_to_newton_steps_without_a_hessian(monkeypatch, name):
+    X, y, _ = sample(machine(name), 1000, 30, classes=2)
+    exact = machine(name, C=5).fit(X + 1, y)
+    monkeypatch.setattr("fastlt.solvers.linear._LARGEST_HESSIAN", 0)
+    model = machine(name, C=5).fit(X + 1, y)
+    assert (exact.solver_, model.solver_) == ("newton", "dual+newton")
+    assert objective(model, X + 1, y) == pytest.approx(objective(exact, X + 1, y), rel=MACHINES[name][1])
+
+
 @pytest.mark.parametrize("name", MACHINES)
 def test_weights_are_repeats(name):
     X, y, weights = sample(machine(name), 90, 5)

@@ -25,7 +25,7 @@ from fastlt.backends.cpu.routines import Code, Doubles, Int, Int32s, Ints, addre
 from fastlt.backends.cpu.tasks import CANCELLED
 
 _MOST_HALVINGS = 40
-_MOST_EPOCHS = 12
+_FIRST_EPOCHS, _MOST_EPOCHS = 12, 400
 _MOST_SUPPORT_STEPS = 8
 _PATIENCE = 8  # steps that improve neither the gap nor the objective
 _FLAT = 1e-12  # stands for no curvature
@@ -119,8 +119,9 @@ def _descend_on_hessian(board: np.ndarray, plan: Plan, model: Model, goal: float
 
 @inner
 def _descend_on_columns(
-    board: np.ndarray, rows: Rows, plan: Plan, model: Model, curved: int, goal: float, aim: np.ndarray
-) -> None:
+    board: np.ndarray, rows: Rows, plan: Plan, model: Model, curved: int, goal: float, epochs: int,
+    aim: np.ndarray,
+) -> None:  # fmt: skip
     """The same on a copy of the columns in play, as rows: a lasso has the form of the dual of a regression."""
     columns, count = np.empty(len(aim), np.int64), 0
     for j in range(len(aim)):
@@ -147,7 +148,7 @@ def _descend_on_columns(
             table[COST * count + k], table[BETA * count + k] = 1.0, aim[j]
     order, image, sums, state = np.arange(count), zeros(curved + 1), zeros(SUMS), plan.seed
     kept, slack = count, np.inf
-    for _ in range(_MOST_EPOCHS):
+    for _ in range(epochs):
         state = shuffle(order[:kept], state)
         kept = call(plan.epoch, header, table, count, order, kept, image, np.inf, slack, STRONG_OVERSHOOT, sums)
         slack = sums[VIOLATION]
@@ -164,7 +165,7 @@ def lasso(board: np.ndarray, rows: Rows, plan: Plan, table: np.ndarray, w: np.nd
     n, spare = rows.height, new_model(rows, plan)
     model = Model(table, np.arange(n), spare.combination, spare.hessian, spare.picked, spare.amounts, spare.sums)
     descent, aim, direction, step = model.combination, zeros(len(w)), zeros(len(w)), 0.0
-    best, waited = np.inf, 0
+    best, waited, epochs = np.inf, 0, _FIRST_EPOCHS
     while True:
         move(board, rows, plan, model, n, 2.0, step)
         loss, penalty, aligned, steepest, worst = model.sums[LOSS], 0.0, 0.0, 1.0, 0.0
@@ -188,7 +189,9 @@ def lasso(board: np.ndarray, rows: Rows, plan: Plan, table: np.ndarray, w: np.nd
             update_hessian(board, rows, plan, model, n)
             _descend_on_hessian(board, plan, model, 0.01 * worst, aim)
         else:
-            _descend_on_columns(board, rows, plan, model, list_curved(plan, model, n), 0.1 * worst, aim)
+            if waited:  # the signs have settled, so the model is worth solving well
+                epochs = min(2 * epochs, _MOST_EPOCHS)
+            _descend_on_columns(board, rows, plan, model, list_curved(plan, model, n), 0.1 * worst, epochs, aim)
         promised = 0.0
         for j in range(len(w)):
             direction[j] = aim[j] - w[j]
