@@ -33,6 +33,9 @@ class NotSeparableError(ValueError):
             "margin (C=np.inf). Use a finite C"
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # so that it can come back from a worker process
+
 
 class Options(NamedTuple):
     tol: float | np.ndarray  # the violation to reach, for all problems or for each
@@ -159,9 +162,11 @@ class _Run:
         for attempt in range(_AUDITS):
             while (3 * (error := self.state.refresh(ascent, depth)) > depth).any():
                 depth = np.maximum(depth, 5 * error)
-                if (error > 0.5 * self.tol).any():  # too coarse to predict with, or to trust the other gradients
+                if (error > self.tol).any():  # too coarse to predict with, or to trust the other gradients
                     self._promote()
-                    depth = np.full_like(depth, _EVERY_GRADIENT)
+                    self.state.refresh(ascent, np.full_like(depth, _EVERY_GRADIENT))
+                    ascent, depth = self.state.ascend(self.target, np.zeros_like(self.steps)), 0.05 * self.tol
+                    break
             after = self.state.ascend(self.target, np.zeros_like(self.steps))
             # A gradient that was not recomputed may be off by `depth`, which at worst puts it at the old extreme.
             ascent = Ascent(np.maximum(ascent.top, after.top), np.minimum(ascent.bottom, after.bottom), after.steps)
@@ -169,6 +174,8 @@ class _Run:
                 break
             if attempt == _FLOAT32_REFINEMENTS:
                 self._promote()
+            if self.options.shrinking and not self.hard_margin:
+                self.state.shrink(ascent)
             ascent = self.converge()
         return ascent
 

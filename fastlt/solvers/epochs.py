@@ -21,6 +21,10 @@ class DivergenceError(ValueError):
             f"Training diverged: {symptom}. Scale the features (StandardScaler) and any regression target, "
             "or lower learning_rate_init."
         )
+        self._symptom = symptom
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._symptom,)  # so that it can come back from a worker process
 
 
 class Schedule(NamedTuple):

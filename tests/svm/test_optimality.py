@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -91,6 +93,12 @@ def test_a_stored_gram_matrix(n, classes, cache_size, monkeypatch):
     X = np.hstack([X, 0.1 * np.random.default_rng(0).normal(size=(n, 94))])
     assert_optimal(SVC(C=30, gamma=0.3, cache_size=cache_size).fit(X, y), X, y)
     assert stored and 4 * max(stored) ** 2 <= 1e6 * cache_size
+
+
+def test_the_error_of_inseparable_data_survives_pickling():
+    with pytest.raises(ValueError, match="not separable") as caught:
+        SVC(C=np.inf, kernel="linear").fit([[0], [1], [2]], [0, 1, 0])
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
 def test_pairs_in_several_batches(monkeypatch):
