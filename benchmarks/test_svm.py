@@ -56,6 +56,10 @@ def race_fits(race, workload, name="", estimator="SVC"):
         return model.score(X_test, y_test) if hasattr(model, "score") else (model.predict(X_test) > 0).mean()
 
     models = race(ours, fits, work=len(y), unit="rows", quality=score)
+    if estimator == "OneClassSVM":  # many rows lie on the boundary, where `tol` decides their side
+        values = [models[who].decision_function(X_test[:2000]) for who in ("fastlt", "scikit-learn")]
+        np.testing.assert_allclose(*values, atol=3 * models["fastlt"].tol)
+        return
     assert min(abs(score(models["fastlt"]) - score(models[who])) for who in peers) <= 0.001
 
 

@@ -195,5 +195,5 @@ for hidden in ("numba_cuda", "nothing"):
     del sys.modules[hidden]
 """
     without_packages, without_gpu = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
-    assert "pip install 'fastlt[cuda]'" in without_packages
+    assert "pip install '.[cuda]'" in without_packages
     assert ("needs an NVIDIA GPU" if driver.find_spec("numba_cuda") else "pip install") in without_gpu

@@ -10,6 +10,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.runtime import rtsys
 
 # Stated on every function, because one that leaves fastmath unset inherits it from whichever caller compiles first.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True}
@@ -44,11 +45,20 @@ class _Entries:
             self._file(key).save(key, data)
 
 
+class _Cache(FunctionCache):
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first import all that it can compile, for 0.25 s. Loading needs only its runtime."""
+        rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+        return None
+
+
 def compiled(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
     dispatcher = numba.njit(**_OPTIONS)(function)
     with suppress(RuntimeError):  # no folder is writable
-        disk = FunctionCache(function)
+        disk = _Cache(function)
         disk._cache_file = _Entries(disk.cache_path, f"{function.__module__.rpartition('.')[2]}.{function.__name__}")
         dispatcher._cache = disk
     return dispatcher

@@ -43,7 +43,7 @@ class Launch(NamedTuple):
 @cache
 def _driver() -> Any:
     if find_spec("numba_cuda") is None:
-        raise RuntimeError("device='cuda' needs the CUDA packages: pip install 'fastlt[cuda]'")
+        raise RuntimeError("device='cuda' needs the CUDA packages: pip install '.[cuda]' in fastlt's checkout")
     from cuda.bindings import driver
 
     try:

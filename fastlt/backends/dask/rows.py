@@ -67,7 +67,7 @@ def _client() -> Any:
         return get_client()
     except (ImportError, ValueError) as error:
         raise RuntimeError(
-            "this needs a Dask cluster to hold the array: install fastlt[dask] and start a dask.distributed.Client, "
+            "this needs a Dask cluster to hold the array: install the dask extra and start a dask.distributed.Client, "
             "or pass X.compute()"
         ) from error
 
