@@ -32,7 +32,8 @@ from fastlt.estimators.conventions import (
     store_parameters,
 )
 from fastlt.estimators.grid_results import record_grid
-from fastlt.estimators.svc import SVC, Report, has_probabilities
+from fastlt.estimators.kernel_classifier import Report, has_probabilities
+from fastlt.estimators.svc import SVC
 from fastlt.solvers import formulations
 from fastlt.solvers.copies import Merged, find_originals
 from fastlt.solvers.dual import DualSolution, float32_suffices
