@@ -58,6 +58,10 @@ class Ascent(NamedTuple):
     def violation(self) -> np.ndarray:
         return (self.top - self.bottom).max(axis=1)
 
+    def can_go_on(self, target: np.ndarray, steps_left: np.ndarray) -> bool:
+        """Whether some problem is short of its target, has steps left, and is still moving."""
+        return bool(((self.violation > target) & (steps_left > 0) & (self.steps > 0)).any())
+
 
 class DualState(Protocol):
     """beta and the gradient, both in float64, wherever the back end keeps them."""

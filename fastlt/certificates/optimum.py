@@ -19,7 +19,7 @@ from fastlt.estimators.kernel_machine import Evaluator
 from fastlt.estimators.sample import Sample
 from fastlt.estimators.svc import SVC
 from fastlt.inputs import as_matrix
-from fastlt.solvers.one_vs_one import coefficient_groups
+from fastlt.solvers.one_vs_one import coefficient_groups, own_pairs
 
 _CLOSE_ENOUGH = 0.01
 _TOLERANCES = (1e-7, 1e-9, 1e-11)
@@ -112,13 +112,6 @@ def distances_to_optimum(model: SVC, X: Any, labels: np.ndarray, radius: float) 
         gaps += total(limits * np.maximum(1 - margins + error, 0))
     distances = np.where(feasible, radius * np.sqrt(2 * np.maximum(gaps, 0)), np.inf)
     return margins, distances[machines] + error
-
-
-def own_pairs(n_classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each class and each other class, return the index of their machine, and +1 if it favours the first."""
-    groups = coefficient_groups(np.zeros(n_classes, int))
-    signs = np.where(np.arange(n_classes - 1) >= np.arange(n_classes)[:, None], 1.0, -1.0)
-    return np.zeros((2, 1), int) if groups is None else groups.targets, signs
 
 
 def own_scores(evaluate: Evaluator, X: Any, machines: np.ndarray, device: str | None, n_jobs: int | None) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 from sklearn.base import clone
 
 from fastlt.backends import select_backend
-from fastlt.certificates.optimum import has_fixed_weights, own_pairs, own_scores
+from fastlt.certificates.optimum import has_fixed_weights, own_scores
 from fastlt.certificates.pick_to_learn import Review, review_without_model
 from fastlt.estimators.kernel_machine import Evaluator
 from fastlt.estimators.sample import Sample
@@ -57,7 +57,7 @@ class WarmSVCLearner:
         model = self._train(kernel, X, pick_labels, self.class_limits[classes])
         groups = one_vs_one.coefficient_groups(np.bincount(pick_labels[model.support], minlength=len(classes)))
         evaluate = Evaluator(kernel, X[model.support], model.coefficients, groups, model.precision)
-        pairs, signs = own_pairs(len(classes))
+        pairs, signs = one_vs_one.own_pairs(len(classes))
 
         def least_margins(rows_X: Any, labels: np.ndarray) -> np.ndarray:
             # A row that wins against every other class is classified correctly.

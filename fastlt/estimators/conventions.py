@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,6 +26,7 @@ BACKEND_CONSTRAINTS: dict[str, list[Any]] = {
     "device": [StrOptions({"cpu", "cuda"}), None],
     "n_jobs": [Interval(Integral, 1, None, closed="left"), Interval(Integral, None, -1, closed="right"), None],
 }
+POSITIVE = Interval(Real, 0, None, closed="neither")
 _MATRIX = {"accept_sparse": "csr", "dtype": (np.float64, np.float32), "order": "C"}
 
 
@@ -77,15 +78,21 @@ def all_or_nothing(fit: Fit) -> Fit:
     return guarded  # type: ignore[return-value]
 
 
+def _needs_no_validation(estimator: Any, X: Any, reset: bool) -> bool:
+    """Whether X is clean and of the right width, which `reset` records, with no feature names to compare."""
+    if hasattr(estimator, "feature_names_in_") or not is_clean(X):
+        return False
+    if reset:
+        estimator.n_features_in_ = X.shape[1]
+    return estimator.n_features_in_ == X.shape[1]
+
+
 def checked_rows(estimator: Any, X: Any, *, reset: bool) -> Matrix:
     """X as a `Matrix`; its width and feature names are recorded (`reset`) or compared with those recorded."""
     if is_indirect(X):
         return validate_data(estimator, as_matrix(X), reset=reset, skip_check_array=True)
-    if is_clean(X) and not hasattr(estimator, "feature_names_in_"):
-        if reset:
-            estimator.n_features_in_ = X.shape[1]
-        if estimator.n_features_in_ == X.shape[1]:
-            return X
+    if _needs_no_validation(estimator, X, reset):
+        return X
     return tidy(validate_data(estimator, within_reach(X), reset=reset, **_MATRIX))
 
 
@@ -99,11 +106,8 @@ def checked_sample(
         y = check_X_y(np.zeros((len(X), 1)), y, estimator=estimator, **target_options)[1]
         return checked_rows(estimator, X, reset=reset), y
     plain_targets = type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "iubf" and np.isfinite(y).all()
-    if plain_targets and not hasattr(estimator, "feature_names_in_") and is_clean(X) and len(X) == len(y):
-        if reset:
-            estimator.n_features_in_ = X.shape[1]
-        if estimator.n_features_in_ == X.shape[1]:
-            return X, y
+    if plain_targets and _needs_no_validation(estimator, X, reset) and len(X) == len(y):
+        return X, y
     X, y = validate_data(estimator, within_reach(X), y, reset=reset, **_MATRIX, **target_options)
     return tidy(X), y
 
@@ -114,6 +118,17 @@ def checked_weights(sample_weight: Any, count: int) -> np.ndarray:
     return _check_sample_weight(
         to_host(sample_weight), np.empty((count, 0)), dtype=np.float64, ensure_non_negative=True
     )
+
+
+def require_some_weight(weights: np.ndarray) -> None:
+    if not weights.any():
+        raise ValueError("Sample weights must contain at least one non-zero number.")
+
+
+def require_square(gram: Matrix) -> None:
+    rows, columns = gram.shape
+    if rows != columns:
+        raise ValueError(f"Precomputed matrix must be a square matrix. Input is a {rows}x{columns} matrix.")
 
 
 def checked_class_weights(class_weight: Any, classes: np.ndarray, y: np.ndarray) -> np.ndarray:

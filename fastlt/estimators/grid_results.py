@@ -1,10 +1,21 @@
-"""The attributes of `GridSearchCV`, for estimators that search a grid in their own way."""
+"""The grid, splits and attributes of `GridSearchCV`, for estimators that search a grid in their own way."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from scipy.stats import rankdata
+
+
+def require_values(values: Any, name: str) -> None:
+    if np.ndim(values) != 1 or not len(values):
+        raise ValueError(f"{name} must be a non-empty sequence of values, not {values!r}")
+
+
+def listed_splits(splitter: Any, y: np.ndarray, groups: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The numbers of each split's training and test rows. The splitter is not shown X, which may be out of reach."""
+    numbers = np.arange(len(y))
+    return [(numbers[train], numbers[test]) for train, test in splitter.split(numbers[:, None], y, groups)]
 
 
 def _column(values: list[Any]) -> np.ndarray:

@@ -142,7 +142,7 @@ class KernelClassifier(ScoresOnHost, ClassifierMixin, KernelMachine):
         shuffled = check_random_state(self.random_state).permutation(np.flatnonzero(limits))
         members = class_members(labels, self._checkpoint.first_draw(shuffled), classes)
         dealt, scores, fits = np.concatenate(members), np.empty((len(labels), classes - 1)), []
-        own_pairs = np.zeros((2, 1), int) if classes == 2 else coefficient_groups(np.zeros(classes, int)).targets  # type: ignore[union-attr]
+        own_pairs = one_vs_one.own_pairs(classes)[0]
         for fold in range(min(_CALIBRATION_FOLDS, len(dealt))):
             held_out, fold_limits = dealt[fold::_CALIBRATION_FOLDS], limits.copy()
             fold_limits[held_out] = 0

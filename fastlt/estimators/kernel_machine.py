@@ -22,14 +22,20 @@ from fastlt.backends.dual import DualProblems
 from fastlt.backends.interface import Expansion, Groups, KernelOverflowError, Matrix
 from fastlt.backends.placement import device_for_prediction, is_indirect, is_on_gpu
 from fastlt.estimators.checkpointing import CHECKPOINT_CONSTRAINTS, Checkpointed
-from fastlt.estimators.conventions import BACKEND_CONSTRAINTS, as_public_sparse, checked_rows, checked_sample
+from fastlt.estimators.conventions import (
+    BACKEND_CONSTRAINTS,
+    POSITIVE,
+    as_public_sparse,
+    checked_rows,
+    checked_sample,
+    require_square,
+)
 from fastlt.formulas.kernels import KERNEL_NAMES, Kernel
 from fastlt.inputs import as_matrix, by_blocks, make_kernel, refuse_dask
 from fastlt.solvers.dual import DualSolution, Options, solve_dual
 from fastlt.solvers.dual_records import solution_fields, solution_record
 from fastlt.solvers.one_vs_one import pair_weights
 
-POSITIVE = Interval(Real, 0, None, closed="neither")
 NU_CONSTRAINT = [Interval(Real, 0, 1, closed="right")]
 INTERCEPT_CONSTRAINTS: dict[str, list[Any]] = {
     "intercept": [StrOptions({"free", "penalised"})],
@@ -128,10 +134,8 @@ class KernelMachine(Checkpointed, BaseEstimator):
         else:
             self.shape_fit_ = X.shape
         self._choose_kernel(X)
-        if self._kernel is None and X.shape[0] != X.shape[1]:
-            raise ValueError(
-                f"Precomputed matrix must be a square matrix. Input is a {X.shape[0]}x{X.shape[1]} matrix."
-            )
+        if self._kernel is None:
+            require_square(X)
         return X, y
 
     def _choose_kernel(self, X: Matrix) -> None:

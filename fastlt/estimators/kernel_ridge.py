@@ -25,15 +25,18 @@ from fastlt.backends.placement import answers_in_kind
 from fastlt.estimators.checkpointing import CHECKPOINT_CONSTRAINTS, Checkpointed
 from fastlt.estimators.conventions import (
     BACKEND_CONSTRAINTS,
+    POSITIVE,
     ScoresOnHost,
     all_or_nothing,
     checked_rows,
     checked_sample,
     checked_weights,
     progress_bar,
+    require_some_weight,
+    require_square,
     store_parameters,
 )
-from fastlt.estimators.kernel_machine import POSITIVE, Evaluator
+from fastlt.estimators.kernel_machine import Evaluator
 from fastlt.formulas.kernels import KERNEL_NAMES
 from fastlt.inputs import as_matrix, by_blocks, make_kernel
 from fastlt.limits import require_memory
@@ -81,14 +84,11 @@ class RidgeBase(ScoresOnHost, MultiOutputMixin, RegressorMixin, BaseEstimator):
             raise ValueError(f"kernel={self.kernel!r} runs on the CPU only, not on {self.device_!r}")
         X = by_blocks(X, self.device, self.n_jobs) if self.kernel in _OUR_KERNELS else X
         X, y = checked_sample(self, X, y, multi_output=True, y_numeric=True)
-        if self.kernel == "precomputed" and X.shape[0] != X.shape[1]:
-            raise ValueError(
-                f"Precomputed matrix must be a square matrix. Input is a {X.shape[0]}x{X.shape[1]} matrix."
-            )
+        if self.kernel == "precomputed":
+            require_square(X)
         y = np.asarray(y.toarray() if sparse.issparse(y) else y, np.float64)
         weights = checked_weights(sample_weight, len(y))
-        if not weights.any():
-            raise ValueError("Sample weights must contain at least one non-zero number.")
+        require_some_weight(weights)
         return X, y, weights
 
     def _gram(self, X: Matrix, gamma: float | None) -> Gram | None:

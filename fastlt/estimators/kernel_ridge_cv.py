@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from fastlt.backends.blocks.rows import rows_of
 from fastlt.backends.interface import Matrix
 from fastlt.estimators.conventions import all_or_nothing, store_parameters
-from fastlt.estimators.grid_results import record_grid
+from fastlt.estimators.grid_results import listed_splits, record_grid, require_values
 from fastlt.estimators.kernel_ridge import KernelRidge, RidgeBase, checked_penalties
 from fastlt.solvers.ridge.direct import direct_bytes
 from fastlt.solvers.ridge.folds import predict_held_out
@@ -93,8 +93,7 @@ class KernelRidgeCV(RidgeBase):
         return KernelRidge(**{**shared, "verbose": False, **settings})
 
     def _candidates(self) -> list[dict[str, Any]]:
-        if np.ndim(self.gammas) != 1 or not len(self.gammas):
-            raise ValueError(f"gammas must be a non-empty sequence of values, not {self.gammas!r}")
+        require_values(self.gammas, "gammas")
         if not checked_penalties(self.alphas, "alphas").all():
             raise ValueError(f"alphas must be positive, not {self.alphas!r}")
         for gamma in self.gammas:
@@ -107,8 +106,7 @@ class KernelRidgeCV(RidgeBase):
                 raise ValueError("Leaving one out needs at least 2 rows with weight, but got 1 sample")
             self._require_budget(direct_bytes(len(y)), f"Leaving one out of {len(y):,} rows", "cv=5 needs less.")
             return None
-        numbers = np.arange(len(y))
-        splits = [(numbers[a], numbers[b]) for a, b in check_cv(self.cv).split(numbers[:, None], y, groups)]
+        splits = listed_splits(check_cv(self.cv), y, groups)
         if not splits or not all(weights[train].any() and weights[test].any() for train, test in splits):
             raise ValueError("cv must give at least one split, each with training rows and test rows that have weight")
         return splits

@@ -21,6 +21,7 @@ from fastlt.backends.interface import Matrix
 from fastlt.backends.placement import is_mapped, row_spans
 from fastlt.estimators.conventions import (
     BACKEND_CONSTRAINTS,
+    POSITIVE,
     all_or_nothing,
     checked_class_weights,
     checked_rows,
@@ -28,21 +29,21 @@ from fastlt.estimators.conventions import (
     checked_weights,
     encoded_labels,
     progress_bar,
+    require_some_weight,
     store_parameters,
 )
 from fastlt.solvers.linear import LinearSolution, Options, solve_apart, solve_jointly
 
-_POSITIVE = Interval(Real, 0, None, closed="neither")
 _NEVER = float(np.finfo(np.float32).min)  # the score of a class without weight
 _ENTRIES_AT_ONCE = 1 << 18
 
 
 class _LinearMachine(BaseEstimator):
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
-        "tol": [_POSITIVE],
-        "C": [_POSITIVE],
+        "tol": [POSITIVE],
+        "C": [POSITIVE],
         "fit_intercept": ["boolean"],
-        "intercept_scaling": [_POSITIVE],
+        "intercept_scaling": [POSITIVE],
         "dual": ["boolean", StrOptions({"auto"})],
         "verbose": ["verbose"],
         "random_state": ["random_state"],
@@ -66,8 +67,7 @@ class _LinearMachine(BaseEstimator):
         self._require_cpu(X, self.device)
         X, y = checked_sample(self, X, y, **options)
         weights = checked_weights(weights, len(y))
-        if not weights.any():
-            raise ValueError("Sample weights must contain at least one non-zero number.")
+        require_some_weight(weights)
         return X, y, weights
 
     @contextmanager

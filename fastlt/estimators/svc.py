@@ -32,7 +32,7 @@ class SVC(KernelClassifier):
     kernel : str or callable
         Those of scikit-learn, and "laplacian", "matern12", "matern32" and "matern52".
     cache_size : float
-        Megabytes for the working set's Gram block. No kernel rows are cached.
+        Megabytes for kernel values: the working set's Gram block and, for wide rows, that of the rows in play.
     max_iter : int
         Pair steps for each machine; -1 is max(10 million, 1000 n). Reaching it warns.
     intercept : {"free", "penalised"}

@@ -31,12 +31,12 @@ from fastlt.estimators.conventions import (
     progress_bar,
     store_parameters,
 )
-from fastlt.estimators.grid_results import record_grid
+from fastlt.estimators.grid_results import listed_splits, record_grid, require_values
 from fastlt.estimators.kernel_classifier import Report, has_probabilities
 from fastlt.estimators.svc import SVC
 from fastlt.solvers import formulations
 from fastlt.solvers.copies import Merged, find_originals
-from fastlt.solvers.dual import DualSolution, float32_suffices
+from fastlt.solvers.dual import DualSolution, float32_suffices, largest_kernel_value
 from fastlt.solvers.formulations import Sides
 from fastlt.solvers.warm_starts import start_from
 
@@ -179,9 +179,8 @@ class SVCCV(ScoresOnHost, ClassifierMixin, BaseEstimator):
         return {name: value for name, value in self.get_params(deep=False).items() if name not in _OWN_PARAMETERS}
 
     def _candidates(self) -> list[dict[str, Any]]:
-        for name in ("Cs", "gammas"):
-            if np.ndim(values := getattr(self, name)) != 1 or not len(values):
-                raise ValueError(f"{name} must be a non-empty sequence of values, not {values!r}")
+        require_values(self.Cs, "Cs")
+        require_values(self.gammas, "gammas")
         candidates = [{"C": C, "gamma": gamma} for C in self.Cs for gamma in self.gammas]
         for candidate in candidates:
             SVC(**candidate)._validate_params()
@@ -196,8 +195,7 @@ class SVCCV(ScoresOnHost, ClassifierMixin, BaseEstimator):
         rows, targets, labels = template._labelled_input(X, y)
         originals = find_originals(None if template._kernel is None else rows, labels, self.n_jobs)
         sample = _Sample(rows, targets, labels, checked_weights(sample_weight, len(labels)), originals)
-        splitter, numbers = check_cv(self.cv, targets, classifier=True), np.arange(len(labels))
-        splits = [(numbers[a], numbers[b]) for a, b in splitter.split(numbers[:, None], targets, groups)]
+        splits = listed_splits(check_cv(self.cv, targets, classifier=True), targets, groups)
         if not splits or not all(len(train) and len(test) for train, test in splits):
             raise ValueError("cv must give at least one split, each with training rows and test rows")
         record_grid(self, candidates, self._search(template, sample, splits).reshape(len(candidates), -1))
@@ -262,7 +260,8 @@ class SVCCV(ScoresOnHost, ClassifierMixin, BaseEstimator):
         X = sample.X
         model = template.on_fold(sample, np.arange(X.shape[0]), gamma, None)
         box_width = largest_C * float(model._weights.max())
-        precision = np.float32 if float32_suffices(model._kernel, X, box_width, self.tol) else np.float64
+        largest = largest_kernel_value(model._kernel, X)
+        precision = np.float32 if float32_suffices(model._kernel, largest, box_width, self.tol) else np.float64
         if model._kernel is None or X.shape[0] ** 2 * np.dtype(precision).itemsize > 1e6 * self.cache_size:
             return None
         return select_backend(self.device, self.n_jobs, X).gram(model._kernel, X, None, precision)

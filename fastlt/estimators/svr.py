@@ -10,8 +10,8 @@ from sklearn.utils._param_validation import Interval
 
 from fastlt.backends.dual import DualProblems
 from fastlt.backends.placement import answers_in_kind
-from fastlt.estimators.conventions import ScoresOnHost, all_or_nothing, checked_weights, store_parameters
-from fastlt.estimators.kernel_machine import INTERCEPT_CONSTRAINTS, NU_CONSTRAINT, POSITIVE
+from fastlt.estimators.conventions import POSITIVE, ScoresOnHost, all_or_nothing, checked_weights, store_parameters
+from fastlt.estimators.kernel_machine import INTERCEPT_CONSTRAINTS, NU_CONSTRAINT
 from fastlt.estimators.single_machine import SingleMachine
 from fastlt.solvers import formulations
 

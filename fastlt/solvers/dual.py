@@ -1,6 +1,6 @@
 """Block dual coordinate ascent: the one solver of every kernel SVM, on any back end.
 
-The problem is stated in `backends.dual`. Kernel values are recomputed, never cached, so memory is O(n).
+The problem is stated in `backends.dual`. Beyond `scratch_bytes` of kernel values, memory is O(n).
 """
 
 import math
@@ -64,7 +64,7 @@ def step_cap(sizes: np.ndarray) -> np.ndarray:
     return np.maximum(10_000_000, 1000 * sizes)
 
 
-def _largest_kernel_value(kernel: Kernel | None, X: Matrix) -> float:
+def largest_kernel_value(kernel: Kernel | None, X: Matrix) -> float:
     """An estimate from a sample of rows."""
     if kernel is None:
         return float(abs(X.diagonal()).max())
@@ -116,7 +116,7 @@ class _Run:
             self.steps += ascent.steps
             calls += 1
             self._report(ascent)
-            if not ((ascent.violation > self.target) & (self.steps < self.cap) & (ascent.steps > 0)).any():
+            if not ascent.can_go_on(self.target, self.cap - self.steps):
                 if not self.state.restore():
                     return ascent
             elif self.hard_margin and (calls < 8 or calls % 8 == 0):
@@ -216,9 +216,8 @@ def _summarise(run: _Run, ascent: Ascent) -> DualSolution:
     )
 
 
-def float32_suffices(kernel: Kernel | None, X: Matrix, box_width: float, tol: float, linear: Any = 1.0) -> bool:
+def float32_suffices(kernel: Kernel | None, largest: float, box_width: float, tol: float, linear: Any = 1.0) -> bool:
     """Whether float32 kernel values are in range, and their rounding errors small beside `tol`."""
-    largest = _largest_kernel_value(kernel, X)
     in_range = kernel is not None and fits_float32(kernel) and 1e-10 < largest < 1e10 and box_width > 1e-10
     return in_range and bool(16 * _EPS32 * max(largest * box_width, 1e-3 * np.abs(linear).max()) < tol)
 
@@ -231,7 +230,7 @@ def solve_dual(
 
     `gradient` is the one at `problems.start`, if it is known.
     """
-    largest = _largest_kernel_value(kernel, X)
+    largest = largest_kernel_value(kernel, X)
     if not math.isfinite(largest):
         raise KernelOverflowError
 
@@ -246,7 +245,7 @@ def solve_dual(
 
     widest = float(np.median(sample_rows(problems.high) - sample_rows(problems.low)))
     if len(problems.rows) > _SMALL_PROBLEM and float32_suffices(
-        kernel, X, widest, np.min(options.tol), problems.linear
+        kernel, largest, widest, np.min(options.tol), problems.linear
     ):
         try:
             return solve(np.float32)

@@ -96,6 +96,13 @@ def coefficient_groups(support_counts: np.ndarray) -> Groups | None:
     return Groups(np.cumsum([0, *support_counts]), targets)
 
 
+def own_pairs(n_classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each class and each other class, return the index of their machine, and +1 if it favours the first."""
+    groups = coefficient_groups(np.zeros(n_classes, int))
+    signs = np.where(np.arange(n_classes - 1) >= np.arange(n_classes)[:, None], 1.0, -1.0)
+    return np.zeros((2, 1), int) if groups is None else groups.targets, signs
+
+
 def pair_weights(coefficients: np.ndarray, groups: Groups) -> sparse.csr_array:
     """The coefficients as a matrix of shape (support vectors, pairs)."""
     width, count = coefficients.shape

@@ -201,7 +201,7 @@ class BlockDualState:
             while True:
                 ascent = state.ascend(target, cap - steps)
                 steps += ascent.steps
-                if ((ascent.violation > target) & (steps < cap) & (ascent.steps > 0)).any():
+                if ascent.can_go_on(target, cap - steps):
                     state.shrink(ascent)
                 elif not state.restore():
                     break
